@@ -1,0 +1,56 @@
+package store
+
+import (
+	"context"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/watch"
+	coordinationv1client "k8s.io/client-go/kubernetes/typed/coordination/v1"
+
+	"github.com/leaselock/leaselock/internal/record"
+)
+
+// ForClientset returns a Store over a client-go clientset or one of its fakes.
+func ForClientset(c coordinationv1client.LeasesGetter) *Store {
+	return &Store{backend: clientset{plain: c, upkeep: c}}
+}
+
+type clientset struct {
+	plain  coordinationv1client.LeasesGetter
+	upkeep coordinationv1client.LeasesGetter // for renewals and releases
+}
+
+func (c clientset) get(ctx context.Context, key types.NamespacedName) (*coordinationv1.Lease, error) {
+	return c.plain.Leases(key.Namespace).Get(ctx, key.Name, metav1.GetOptions{})
+}
+
+func (c clientset) create(ctx context.Context, w *record.Write) (*coordinationv1.Lease, error) {
+	return c.plain.Leases(w.Create.Namespace).Create(ctx, w.Create, metav1.CreateOptions{FieldManager: w.Manager})
+}
+
+func (c clientset) patch(ctx context.Context, key types.NamespacedName, w *record.Write, body []byte) (*coordinationv1.Lease, error) {
+	leases := c.plain
+	if w.Upkeep {
+		leases = c.upkeep
+	}
+	return leases.Leases(key.Namespace).Patch(ctx, key.Name, types.JSONPatchType, body, patchOptions(w))
+}
+
+// patchOptions turns off the search for unknown fields, which costs the server a second parse of the patch.
+func patchOptions(w *record.Write) metav1.PatchOptions {
+	return metav1.PatchOptions{FieldManager: w.Manager, FieldValidation: metav1.FieldValidationIgnore}
+}
+
+func (c clientset) delete(ctx context.Context, key types.NamespacedName, pre *metav1.Preconditions) error {
+	return c.plain.Leases(key.Namespace).Delete(ctx, key.Name, metav1.DeleteOptions{Preconditions: pre})
+}
+
+func (c clientset) list(ctx context.Context, namespace string, opts metav1.ListOptions) (*coordinationv1.LeaseList, error) {
+	return c.plain.Leases(namespace).List(ctx, opts)
+}
+
+func (c clientset) watch(ctx context.Context, namespace string, opts metav1.ListOptions) (watch.Interface, error) {
+	return c.plain.Leases(namespace).Watch(ctx, opts)
+}

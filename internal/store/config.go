@@ -1,0 +1,57 @@
+package store
+
+import (
+	"net/http"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	coordinationv1client "k8s.io/client-go/kubernetes/typed/coordination/v1"
+	"k8s.io/client-go/rest"
+)
+
+// qps limits all requests but renewals and releases, whose rate the number of holds already bounds.
+const qps = 1000
+
+// ForConfig returns a Store with a client of its own, which speaks protobuf, shares no rate limiter with
+// cfg's other users, and reads the server's clock. It does not change cfg.
+func ForConfig(cfg *rest.Config) (*Store, error) {
+	s := &Store{}
+	own := *cfg
+	own.ContentConfig = rest.ContentConfig{
+		ContentType:        runtime.ContentTypeProtobuf,
+		AcceptContentTypes: runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON,
+	}
+	own.RateLimiter, own.QPS, own.Burst = nil, qps, qps
+	own.Timeout = 0 // It would cut watches short, and every other request has a deadline.
+	if own.UserAgent == "" {
+		own.UserAgent = rest.DefaultKubernetesUserAgent()
+	}
+	own.Wrap(func(next http.RoundTripper) http.RoundTripper { return dateReader{next: next, clock: &s.clock} })
+	c, err := coordinationv1client.NewForConfig(&own)
+	if err != nil {
+		return nil, err
+	}
+	s.backend = clientset{
+		plain:  coordinationv1client.New(singleShot{Interface: c.RESTClient()}),
+		upkeep: coordinationv1client.New(singleShot{Interface: c.RESTClient(), unthrottled: true}),
+	}
+	return s, nil
+}
+
+// singleShot stops client-go from repeating a write by itself. That would hide from the caller that the
+// first attempt may have landed, and would sleep through the time that a hold has left.
+type singleShot struct {
+	rest.Interface
+	unthrottled bool
+}
+
+func (s singleShot) Post() *rest.Request   { return s.Interface.Post().MaxRetries(0) }
+func (s singleShot) Delete() *rest.Request { return s.Interface.Delete().MaxRetries(0) }
+
+func (s singleShot) Patch(pt types.PatchType) *rest.Request {
+	req := s.Interface.Patch(pt).MaxRetries(0)
+	if s.unthrottled {
+		return req.Throttle(nil)
+	}
+	return req
+}
