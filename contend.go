@@ -1,0 +1,150 @@
+package leaselock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/store"
+)
+
+const (
+	// lingerTime is how long a write in flight is heard out after the caller has given up. Its reply
+	// tells whether there is anything to take back.
+	lingerTime = 200 * time.Millisecond
+	// withdrawTime limits taking it back. What is left after that expires by itself.
+	withdrawTime = 500 * time.Millisecond
+)
+
+// A contender is one attempt to get a Lock's Lease. Its grant is always the reply to its own conditional
+// write: what it reads or watches only decides when to try.
+type contender struct {
+	*exchange
+	hold record.Hold
+	line *line
+	wait bool
+
+	feed  *store.Feed // nil while it does not watch
+	held  *HeldError  // the last refusal
+	fault error       // the last failed request since
+}
+
+// contend gets the Lease for the goroutine at the front of ln, and returns the reply that granted it.
+func contend(ctx context.Context, t *target, ln *line, wait bool) (view, error) {
+	c := &contender{
+		exchange: t.exchange(clamp(t.validity(), time.Second, requestTimeout)),
+		hold:     t.lockHold(record.LockHolder(t.identity, newNonce())),
+		line:     ln,
+		wait:     wait,
+	}
+	c.onFault = func(err error) { c.fault = err }
+	var stop func()
+	c.writeCtx, stop = linger(ctx)
+	defer stop()
+
+	v, err := c.pursue(ctx)
+	c.stopWatching()
+	if ctx.Err() != nil && (err == nil || errors.Is(err, ctx.Err())) {
+		err = interrupted(ctx, c.obstacle())
+	}
+	if err != nil {
+		c.withdraw(ctx, v)
+	}
+	return v, err
+}
+
+// linger returns a context that ends lingerTime after ctx does.
+func linger(ctx context.Context) (context.Context, func()) {
+	later, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	stop := context.AfterFunc(ctx, func() {
+		sleep(later, lingerTime)
+		cancel()
+	})
+	return later, func() {
+		stop()
+		cancel()
+	}
+}
+
+func (c *contender) pursue(ctx context.Context) (view, error) {
+	v, slowGrants := c.recall(), 0
+	for ctx.Err() == nil {
+		var err error
+		switch v, err = c.run(ctx, v, c.decide); {
+		case err == nil && c.holds(v):
+			// A slow reply has used up much of the hold's time. Renew before handing it over.
+			if age := time.Since(v.sent); age < c.validity()/2 || slowGrants > 0 && age < c.validity() {
+				return v, nil
+			}
+			if slowGrants++; slowGrants > 1 {
+				return v, fmt.Errorf("the server takes longer to answer than a TTL of %v allows: raise it", c.ttl)
+			}
+		case !c.wait || ctx.Err() != nil:
+			if c.wait && (errors.Is(err, ErrHeld) || passing(err)) {
+				err = ctx.Err()
+			}
+			return v, err
+		case errors.Is(err, ErrHeld):
+			v = c.await(ctx, v)
+		case passing(err):
+			sleep(ctx, jitter(c.timeout/4))
+			v.source = unread
+		default:
+			return v, err
+		}
+	}
+	return v, ctx.Err()
+}
+
+func (c *contender) holds(v view) bool { return v.Holder() == c.hold.Holder }
+
+func (c *contender) decide(v view) (*record.Write, error) {
+	switch {
+	case c.holds(v):
+		// A reply was lost. Our name proves only a past hold, so confirm it.
+		return v.Renew(c.hold, c.now().Stamp), nil
+	case c.untilExpired(v) <= 0:
+		return v.Take(c.hold, c.now().Stamp), nil
+	}
+	c.held, c.fault = c.heldError(v), nil
+	c.line.blocker.Store(c.held)
+	return nil, c.held
+}
+
+// obstacle returns what last kept the contender out, if anything has.
+func (c *contender) obstacle() error {
+	switch {
+	case c.held == nil:
+		return c.fault
+	case c.fault == nil:
+		return c.held
+	}
+	return fmt.Errorf("%w, and then: %w", c.held, c.fault)
+}
+
+// withdraw takes back whatever a failed attempt may have written. It is a courtesy: nothing renews it.
+func (c *contender) withdraw(ctx context.Context, v view) {
+	if !c.holds(v) {
+		if !c.unsure {
+			return
+		}
+		v.source = unread
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), withdrawTime)
+	defer cancel()
+	x := c.target.exchange(withdrawTime)
+	v, err := x.run(ctx, v, func(v view) (*record.Write, error) {
+		if c.holds(v) {
+			return v.Release(c.now().Stamp), nil
+		}
+		return nil, nil
+	})
+	if err == nil && v.source == written {
+		err = x.tidy(ctx, v)
+	}
+	if err != nil {
+		c.log(ctx).V(1).Info("A failed Acquire may have left a record to expire", "error", err.Error())
+	}
+}

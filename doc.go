@@ -1,0 +1,2 @@
+// Package leaselock provides locks on Kubernetes Leases.
+package leaselock

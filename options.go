@@ -1,0 +1,233 @@
+package leaselock
+
+import (
+	"fmt"
+	"maps"
+	"strings"
+	"time"
+
+	"github.com/go-logr/logr"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/leaselock/leaselock/internal/record"
+)
+
+const (
+	defaultTTL  = 15 * time.Second
+	defaultSkew = 30 * time.Second
+)
+
+// An Option adjusts a constructor or a call. One that does not apply where it is given, or has a bad value,
+// makes that call fail with [ErrInvalid]. Options given to a [Client] are defaults for all that it does.
+type Option func(*settings) error
+
+// place is a set of the places where options are given.
+type place uint
+
+const (
+	atClient place = 1 << iota
+	atLock
+	atClaim
+	atExtend
+	atUnclaim
+	atInspect
+	atForceRelease
+	atRegistry
+	atLabelLease
+
+	atRenewal = atClient | atLock | atClaim | atExtend // wherever a Lease is taken or renewed
+	atAnyKey  = atRenewal | atUnclaim | atInspect | atRegistry
+)
+
+func (p place) String() string {
+	var names []string
+	for i, name := range []string{
+		"a Client", "NewLock", "Claim", "Extend", "Unclaim", "Inspect", "ForceRelease", "NewRegistry", "NewLabelLease",
+	} {
+		if p&(1<<i) != 0 {
+			names = append(names, name)
+		}
+	}
+	return strings.Join(names, ", ")
+}
+
+// settings is the sum of a Client's options and those of one call. Its maps are shared: replace, never change.
+type settings struct {
+	place place
+
+	namespace string
+	identity  string
+	logger    logr.Logger
+	meta      record.Meta
+
+	ttl            time.Duration
+	skew           time.Duration
+	acquireTimeout time.Duration // zero for none, as are the next two
+	maxHold        time.Duration
+	renewBelow     time.Duration
+
+	noKeepAlive     bool
+	sharedCount     bool
+	deleteOnRelease bool
+}
+
+// with returns s with opts applied, as given at p.
+func (s settings) with(p place, opts []Option) (settings, error) {
+	s.place = p
+	for _, opt := range opts {
+		if opt == nil {
+			return s, invalid("an Option is nil: leave it out")
+		}
+		if err := opt(&s); err != nil {
+			return s, err
+		}
+	}
+	return s, nil
+}
+
+// option builds an Option. apply returns what is wrong with the option's value, if anything.
+func option(name string, applies place, apply func(*settings) (problem string)) Option {
+	return func(s *settings) error {
+		if s.place&applies == 0 {
+			return invalid(fmt.Sprintf("%s does not apply to %v: give it to %v", name, s.place, applies))
+		}
+		if problem := apply(s); problem != "" {
+			return invalid(name + ": " + problem)
+		}
+		return nil
+	}
+}
+
+// WithNamespace sets the namespace for keys that name none. The default is the pod's own.
+func WithNamespace(namespace string) Option {
+	return option("WithNamespace", atAnyKey, func(s *settings) string {
+		s.namespace = namespace
+		return checkNamespace(namespace)
+	})
+}
+
+// WithIdentity sets the name under which a [Lock] is seen to hold and to wait. The default is the host's
+// name. It need not be unique: each acquisition adds a random part.
+func WithIdentity(identity string) Option {
+	return option("WithIdentity", atClient|atLock, func(s *settings) string {
+		s.identity = identity
+		return checkText("the identity", identity, maxIdentity)
+	})
+}
+
+// WithLogger sets the logger to use when the context carries none. The default writes to log/slog's.
+func WithLogger(logger logr.Logger) Option {
+	return option("WithLogger", atAnyKey|atForceRelease, func(s *settings) string {
+		s.logger = logger
+		return ""
+	})
+}
+
+// WithTTL sets how long a hold outlives its last renewal, and so how long a dead holder keeps others out.
+// It is rounded up to whole seconds. A [Lock]'s default is 15 s.
+func WithTTL(ttl time.Duration) Option {
+	return option("WithTTL", atRenewal|atRegistry|atLabelLease, func(s *settings) string {
+		if ttl > record.MaxTTL-time.Second {
+			return fmt.Sprintf("%v is more than a Lease can store: use less than %v", ttl, record.MaxTTL)
+		}
+		s.ttl = record.RoundTTL(max(ttl, 0))
+		return checkPositive(ttl)
+	})
+}
+
+// WithAcquireTimeout limits how long [Lock.Acquire] waits. Unlike a deadline on the context, it does not
+// limit the hold. By default Acquire waits until its context ends.
+func WithAcquireTimeout(timeout time.Duration) Option {
+	return option("WithAcquireTimeout", atClient|atLock, func(s *settings) string {
+		s.acquireTimeout = timeout
+		return checkPositive(timeout)
+	})
+}
+
+// WithMaxHold limits how long one hold is renewed, after which it gets [ErrOverdue]. By default there is
+// no limit.
+func WithMaxHold(limit time.Duration) Option {
+	return option("WithMaxHold", atRenewal, func(s *settings) string {
+		s.maxHold = limit
+		return checkPositive(limit)
+	})
+}
+
+// WithRenewBelow skips the write when a holder asks again while more than threshold of its TTL remains.
+// It must not exceed the TTL. [Lock.Renew] and a Lock's background renewal always write.
+func WithRenewBelow(threshold time.Duration) Option {
+	return option("WithRenewBelow", atRenewal|atLabelLease, func(s *settings) string {
+		s.renewBelow = threshold
+		return checkPositive(threshold)
+	})
+}
+
+// WithMaxClockSkew sets how far clocks may disagree: a Lease whose last write is older than its TTL plus
+// this allowance is taken at first sight. The default is 30 s. A very large value turns that rule off, so
+// that every contender watches a dead hold for a whole TTL.
+func WithMaxClockSkew(skew time.Duration) Option {
+	return option("WithMaxClockSkew", atAnyKey, func(s *settings) string {
+		s.skew = skew
+		if skew < 0 {
+			return fmt.Sprintf("%v is negative: use zero or more", skew)
+		}
+		return ""
+	})
+}
+
+// WithLabels adds labels to the Lease. Those that it already has are kept.
+func WithLabels(labels map[string]string) Option {
+	labels = maps.Clone(labels)
+	return option("WithLabels", atRenewal|atRegistry, func(s *settings) string {
+		s.meta.Labels = record.Merge(s.meta.Labels, labels)
+		return checkLabels(labels)
+	})
+}
+
+// WithAnnotations adds annotations to the Lease. Those that it already has are kept. Keys under
+// "leaselock/" are reserved.
+func WithAnnotations(annotations map[string]string) Option {
+	annotations = maps.Clone(annotations)
+	return option("WithAnnotations", atRenewal|atRegistry, func(s *settings) string {
+		s.meta.Annotations = record.Merge(s.meta.Annotations, annotations)
+		return checkAnnotations(s.meta.Annotations)
+	})
+}
+
+// WithOwnerReference has the Lease collected with its owner. Name the guarded object, never the holder:
+// deleting a past holder would delete its successor's Lease.
+func WithOwnerReference(owner metav1.OwnerReference) Option {
+	own := owner.DeepCopy()
+	return option("WithOwnerReference", atRenewal|atRegistry, func(s *settings) string {
+		s.meta.Owner = own
+		return checkOwner(*own)
+	})
+}
+
+// WithoutKeepAlive turns off a [Lock]'s background renewal. Unless re-entry or [Lock.Renew] writes in time,
+// the hold is lost min(TTL/3, 5 s) before its TTL is up.
+func WithoutKeepAlive() Option {
+	return option("WithoutKeepAlive", atLock, func(s *settings) string {
+		s.noKeepAlive = true
+		return ""
+	})
+}
+
+// WithSharedCount makes the [Lock] value the owner of a hold, in place of a context: while it is held, every
+// Acquire on it counts up and every Release counts down, from any goroutine. It then excludes other
+// processes and other Lock values, but not goroutines that share this one.
+func WithSharedCount() Option {
+	return option("WithSharedCount", atLock, func(s *settings) string {
+		s.sharedCount = true
+		return ""
+	})
+}
+
+// WithDeleteOnRelease deletes the Lease once it is free, unless someone waits for it. Use it where keys
+// are many and short-lived. It needs the delete verb.
+func WithDeleteOnRelease() Option {
+	return option("WithDeleteOnRelease", atLock|atUnclaim|atForceRelease, func(s *settings) string {
+		s.deleteOnRelease = true
+		return ""
+	})
+}

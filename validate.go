@@ -1,0 +1,129 @@
+package leaselock
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"reflect"
+	"strings"
+	"sync"
+	"time"
+	"unicode/utf8"
+
+	apivalidation "k8s.io/apimachinery/pkg/api/validation"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	metav1validation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+
+	"github.com/leaselock/leaselock/internal/record"
+)
+
+// Fake clients accept what a server refuses, so input is checked here, before any request. Each check
+// function returns the problem and its fix, or "".
+
+const (
+	maxIdentity = 253
+	// maxAnnotations leaves the library room for its own under the server's limit.
+	maxAnnotations = apivalidation.TotalAnnotationSizeLimitB - 16<<10
+)
+
+var podNamespace = sync.OnceValue(func() string {
+	name, _ := os.ReadFile("/var/run/secrets/kubernetes.io/serviceaccount/namespace") // Absent outside a pod.
+	return strings.TrimSpace(string(name))
+})
+
+// resolveNamespace fills in an empty namespace and checks the result.
+func (s settings) resolveNamespace(namespace string) (string, error) {
+	if namespace = cmp.Or(namespace, s.namespace); namespace == "" {
+		namespace = podNamespace()
+	}
+	if namespace == "" {
+		return "", invalid("no namespace, and not running in a pod: name one, or use WithNamespace")
+	}
+	if problem := checkNamespace(namespace); problem != "" {
+		return "", invalid(problem)
+	}
+	return namespace, nil
+}
+
+// resolve fills in a key's namespace and checks the key.
+func (s settings) resolve(key types.NamespacedName) (types.NamespacedName, error) {
+	if problems := validation.IsDNS1123Subdomain(key.Name); len(problems) > 0 {
+		return key, invalid(fmt.Sprintf("%q cannot name a Lease, so pass it through SafeName: %s", key.Name, problems[0]))
+	}
+	namespace, err := s.resolveNamespace(key.Namespace)
+	if err != nil {
+		return key, err
+	}
+	return types.NamespacedName{Namespace: namespace, Name: key.Name}, nil
+}
+
+// checkRenewBelow needs both options, so it runs once all are applied.
+func (s settings) checkRenewBelow() error {
+	if s.renewBelow > s.ttl {
+		return invalid(fmt.Sprintf("WithRenewBelow(%v) exceeds the TTL of %v: lower it, or raise WithTTL", s.renewBelow, s.ttl))
+	}
+	return nil
+}
+
+func checkNamespace(namespace string) string {
+	if problems := validation.IsDNS1123Label(namespace); len(problems) > 0 {
+		return fmt.Sprintf("%q cannot name a namespace: %s", namespace, problems[0])
+	}
+	return ""
+}
+
+// checkText refuses broken UTF-8, which JSON would change on its way to the server.
+func checkText(what, text string, limit int) string {
+	if text == "" || len(text) > limit || !utf8.ValidString(text) {
+		return fmt.Sprintf("%s must be 1 to %d bytes of UTF-8, and is %.40q (%d bytes)", what, limit, text, len(text))
+	}
+	return ""
+}
+
+func checkPositive(d time.Duration) string {
+	if d <= 0 {
+		return fmt.Sprintf("%v is not positive: give a positive duration, or leave the option out", d)
+	}
+	return ""
+}
+
+func checkLabels(labels map[string]string) string {
+	return describe(metav1validation.ValidateLabels(labels, field.NewPath("labels")))
+}
+
+func checkAnnotations(annotations map[string]string) string {
+	size := 0
+	for key, value := range annotations {
+		if strings.HasPrefix(key, record.Prefix) {
+			return fmt.Sprintf("the key %q is reserved: use a prefix of your own", key)
+		}
+		if !utf8.ValidString(value) {
+			return fmt.Sprintf("the value of %q is not UTF-8: encode it", key)
+		}
+		size += len(key) + len(value)
+	}
+	if size > maxAnnotations {
+		return fmt.Sprintf("annotations take %d bytes: keep them to %d", size, maxAnnotations)
+	}
+	return describe(apivalidation.ValidateAnnotations(annotations, field.NewPath("annotations")))
+}
+
+func checkOwner(owner metav1.OwnerReference) string {
+	return describe(apivalidation.ValidateOwnerReferences([]metav1.OwnerReference{owner}, field.NewPath("owner")))
+}
+
+func describe(problems field.ErrorList) string {
+	if len(problems) == 0 {
+		return ""
+	}
+	return problems.ToAggregate().Error()
+}
+
+// isNil also sees a nil pointer inside an interface.
+func isNil[T comparable](v T) bool {
+	value := reflect.ValueOf(v)
+	return !value.IsValid() || value.Kind() == reflect.Pointer && value.IsNil()
+}
