@@ -56,8 +56,6 @@ func set[T value](path string, v T) operation {
 	return operation{Op: "add", Path: path, Value: encode(v)}
 }
 
-func remove(path string) operation { return operation{Op: "remove", Path: path} }
-
 var pointerEscaper = strings.NewReplacer("~", "~0", "/", "~1")
 
 func entryPath(mapPath, key string) string { return mapPath + "/" + pointerEscaper.Replace(key) }

@@ -90,3 +90,9 @@ func (p *Plane) Stop() {
 	_ = p.leash.Close()
 	_ = p.reaper.Wait()
 }
+
+// Kubeconfig returns the path of an administrator's kubeconfig file, which Stop removes.
+func (p *Plane) Kubeconfig() (string, error) {
+	path := filepath.Join(p.dir, "kubeconfig")
+	return path, os.WriteFile(path, p.Env.KubeConfig, 0o600)
+}

@@ -1,0 +1,99 @@
+//go:build unix
+
+package main
+
+import (
+	"bufio"
+	"os"
+	"os/exec"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/leaselock/leaselock/internal/testenv"
+)
+
+const runMain = "IPAM_TEST_RUN_MAIN"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(runMain) != "" {
+		main()
+		return
+	}
+	testenv.Main(m)
+}
+
+// command runs the example in a process group of its own, and checks afterwards that it left no file or process.
+func command(t *testing.T, args ...string) *exec.Cmd {
+	t.Helper()
+	testenv.NeedServer(t)
+	tmp := t.TempDir()
+	cmd := exec.CommandContext(t.Context(), os.Args[0], args...)
+	cmd.Env = append(os.Environ(), runMain+"=1", "TMPDIR="+tmp)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	t.Cleanup(func() {
+		if files, err := os.ReadDir(tmp); err != nil || len(files) > 0 {
+			t.Errorf("files are left: %v %v", files, err)
+		}
+		if syscall.Kill(-cmd.Process.Pid, 0) == nil {
+			t.Error("a worker is left")
+		}
+		if pids, _ := exec.Command("pgrep", "-f", regexp.QuoteMeta(tmp)).Output(); len(pids) > 0 { //nolint:noctx // The test's context has ended.
+			t.Errorf("servers are left: %s", pids)
+		}
+	})
+	return cmd
+}
+
+func expect(t *testing.T, cmd *exec.Cmd, pattern string) {
+	t.Helper()
+	out, err := cmd.CombinedOutput()
+	if err != nil || !regexp.MustCompile(pattern).Match(out) {
+		t.Fatalf("%v: the output does not match %s:\n%s", err, pattern, out)
+	}
+}
+
+func TestTheLockPreventsDuplicatesThroughAKill(t *testing.T) {
+	expect(t, command(t), `(?s)SIGKILL.*takes over.*21 records of 21 addresses: 0 duplicates`)
+}
+
+func TestWithoutTheLockThereAreDuplicatesAndAClusterIsLeftClean(t *testing.T) {
+	plane := testenv.Shared(t)
+	kubeconfig, err := plane.Kubeconfig()
+	if err != nil {
+		t.Fatal(err)
+	}
+	expect(t, command(t, "-no-lock", "-kubeconfig", kubeconfig), `: [1-9]\d* duplicates`)
+
+	core := plane.Clientset().CoreV1()
+	records, err := core.ConfigMaps("").List(t.Context(), metav1.ListOptions{LabelSelector: addressLabel})
+	if err != nil || len(records.Items) > 0 {
+		t.Fatalf("records are left: %v %v", records, err)
+	}
+	namespaces, err := core.Namespaces().List(t.Context(), metav1.ListOptions{FieldSelector: "status.phase=Terminating"})
+	if err != nil || len(namespaces.Items) != 1 {
+		t.Fatalf("want one deleted namespace, got %v %v", namespaces, err)
+	}
+}
+
+func TestCtrlCLeavesNothingBehind(t *testing.T) {
+	cmd := command(t)
+	out, err := cmd.StdoutPipe()
+	if err == nil {
+		err = cmd.Start()
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	for lines := bufio.NewScanner(out); lines.Scan(); {
+		if strings.Contains(lines.Text(), "SIGKILL") {
+			_ = syscall.Kill(-cmd.Process.Pid, syscall.SIGINT) // As a terminal sends it.
+		}
+	}
+	if _ = cmd.Wait(); cmd.ProcessState.ExitCode() != 130 {
+		t.Fatalf("it ended with %v", cmd.ProcessState)
+	}
+}
