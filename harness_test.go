@@ -408,14 +408,14 @@ func wantAPI(tb testing.TB, err error, is func(error) bool, phrases ...string) {
 	}
 }
 
-func wantHeld(tb testing.TB, err error, holder string) *leaselock.HeldError {
+func wantHeld(tb testing.TB, err error, holder string) leaselock.HeldError {
 	tb.Helper()
 	var held *leaselock.HeldError
 	if !errors.As(err, &held) || !errors.Is(err, leaselock.ErrHeld) || held.Holder != holder {
 		tb.Fatalf("got the error %v, want held by %q", err, holder)
 	}
 	between(tb, "RetryAfter", held.RetryAfter, 100*time.Millisecond, time.Minute)
-	return held
+	return *held
 }
 
 func token(ctx context.Context) int64 {

@@ -92,5 +92,5 @@ func sleep(ctx context.Context, d time.Duration) bool {
 
 // jitter returns a random duration between 3/4 and 5/4 of d.
 func jitter(d time.Duration) time.Duration {
-	return d - d/4 + rand.N(d/2+1) //nolint:gosec // It only spreads load.
+	return d - d/4 + rand.N(d/2+1)
 }

@@ -4,8 +4,6 @@ import (
 	"context"
 	"time"
 
-	coordinationv1 "k8s.io/api/coordination/v1"
-
 	"github.com/leaselock/leaselock/internal/record"
 )
 
@@ -21,7 +19,7 @@ func (c *contender) await(ctx context.Context, v view) view {
 	if c.feed == nil {
 		c.feed = c.client.store.Follow(ctx, v.Record)
 	}
-	var changes <-chan *coordinationv1.Lease = c.feed.Changes()
+	var changes = c.feed.Changes()
 	due, stale := time.NewTimer(c.untilExpired(v)), time.NewTimer(jitter(c.readInterval(v)))
 	defer due.Stop()
 	defer stale.Stop()
