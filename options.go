@@ -1,6 +1,8 @@
 package leaselock
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"maps"
 	"strings"
@@ -69,6 +71,11 @@ type settings struct {
 	noKeepAlive     bool
 	sharedCount     bool
 	deleteOnRelease bool
+	noExpiry        bool
+
+	holderGone func(context.Context, Status) (bool, error)
+	namePrefix string
+	labelKeys  record.LabelKeys
 }
 
 // with returns s with opts applied, as given at p.
@@ -220,6 +227,47 @@ func WithSharedCount() Option {
 	return option("WithSharedCount", atLock, func(s *settings) string {
 		s.sharedCount = true
 		return ""
+	})
+}
+
+// WithoutExpiry makes a Claim that lasts until it is unclaimed, force-released or taken over.
+func WithoutExpiry() Option {
+	return option("WithoutExpiry", atClaim|atExtend, func(s *settings) string {
+		s.noExpiry = true
+		return ""
+	})
+}
+
+// WithTakeoverIf lets [Client.Claim] take another's live Claim if gone reports that its holder no longer
+// exists. Only the very acquisition that gone was shown is replaced. gone may be called more than once, and
+// should not rest on a cache. It is never asked about a [Lock]'s hold.
+func WithTakeoverIf(gone func(ctx context.Context, held Status) (bool, error)) Option {
+	return option("WithTakeoverIf", atClaim, func(s *settings) string {
+		if s.holderGone = gone; gone == nil {
+			return "the function is nil: pass one, or leave the option out"
+		}
+		return ""
+	})
+}
+
+// WithAnnotationPrefix sets the prefix of the annotations in which a [Registry] keeps each name and its
+// owner. The default is "leaselock/", and Korifi's is "coordination.cloudfoundry.org/".
+func WithAnnotationPrefix(prefix string) Option {
+	return option("WithAnnotationPrefix", atRegistry, func(s *settings) string {
+		s.namePrefix = strings.TrimSuffix(prefix, "/") + "/"
+		return checkKey(s.namePrefix + "name")
+	})
+}
+
+// WithLabelKeys sets the two labels of a [LabelLease]. The defaults are "leaselock-holder" and
+// "leaselock-expiry", and Config Connector's are "cnrm-lease-holder-id" and "cnrm-lease-expiration".
+func WithLabelKeys(holder, expiry string) Option {
+	return option("WithLabelKeys", atLabelLease, func(s *settings) string {
+		s.labelKeys = record.LabelKeys{Holder: holder, Expiry: expiry}
+		if holder == expiry {
+			return fmt.Sprintf("both keys are %q: use two", holder)
+		}
+		return cmp.Or(checkKey(holder), checkKey(expiry))
 	})
 }
 

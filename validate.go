@@ -25,6 +25,7 @@ import (
 
 const (
 	maxIdentity = 253
+	maxHolder   = 1024
 	// maxAnnotations leaves the library room for its own under the server's limit.
 	maxAnnotations = apivalidation.TotalAnnotationSizeLimitB - 16<<10
 )
@@ -88,6 +89,10 @@ func checkPositive(d time.Duration) string {
 		return fmt.Sprintf("%v is not positive: give a positive duration, or leave the option out", d)
 	}
 	return ""
+}
+
+func checkKey(key string) string {
+	return describe(metav1validation.ValidateLabelName(key, field.NewPath("key")))
 }
 
 func checkLabels(labels map[string]string) string {

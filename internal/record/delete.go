@@ -32,6 +32,9 @@ func (r Record) Doom(nonce string, now time.Time) *Write {
 
 // DoomedBy returns the nonce of the Doom that holds the Lease, if one does.
 func (r Record) DoomedBy() (nonce string, doomed bool) {
+	if r.Kind() != Lock {
+		return "", false
+	}
 	return strings.CutPrefix(r.Holder(), LockHolder(deleterIdentity, ""))
 }
 

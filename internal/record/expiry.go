@@ -19,6 +19,7 @@ const (
 
 // Now is a reading of the wall clock: the API server's where it can be had, else the local one.
 type Now struct {
+	Local    time.Time // what the local clock shows
 	Stamp    time.Time // the time to write into a Lease
 	Earliest time.Time // what contenders reckon with
 	Latest   time.Time // what holders reckon with
@@ -26,7 +27,7 @@ type Now struct {
 }
 
 // LocalNow is the reading of a client that cannot see the server's clock.
-func LocalNow(t time.Time) Now { return Now{Stamp: t, Earliest: t, Latest: t} }
+func LocalNow(t time.Time) Now { return Now{Local: t, Stamp: t, Earliest: t, Latest: t} }
 
 // TTL returns the holder's duration, or Forever.
 func (r Record) TTL() time.Duration {

@@ -56,6 +56,14 @@ func set[T value](path string, v T) operation {
 	return operation{Op: "add", Path: path, Value: encode(v)}
 }
 
+func remove(path string) operation { return operation{Op: "remove", Path: path} }
+
+// removeAnnotation sets the annotation first, since removing one that has gone would fail the whole patch.
+func removeAnnotation(key string) Patch {
+	path := entryPath(pathAnnotations, key)
+	return Patch{set(path, ""), remove(path)}
+}
+
 var pointerEscaper = strings.NewReplacer("~", "~0", "/", "~1")
 
 func entryPath(mapPath, key string) string { return mapPath + "/" + pointerEscaper.Replace(key) }
@@ -95,6 +103,10 @@ func (r Record) sameVersion() Patch {
 	)
 	if r.timeless() && r.ResourceVersion != "" {
 		p = append(p, test(pathRevision, r.ResourceVersion))
+	}
+	if r.timeless() && r.Fake() {
+		// Nothing else tells a registered name from its next registration there.
+		p = append(p, test(pathAnnotations, r.Annotations))
 	}
 	return p
 }

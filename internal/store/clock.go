@@ -28,10 +28,10 @@ func (c *clock) read(local time.Time) record.Now {
 	earliest := s.date.Add(local.Sub(s.received))
 	latest := s.date.Add(local.Sub(s.sent) + time.Second)
 	if wall.Before(earliest) || wall.After(latest) {
-		return record.Now{Stamp: earliest, Earliest: earliest, Latest: latest, Server: true}
+		return record.Now{Local: wall, Stamp: earliest, Earliest: earliest, Latest: latest, Server: true}
 	}
 	// The local clock agrees with the server's, and is finer.
-	return record.Now{Stamp: wall, Earliest: earliest, Latest: wall, Server: true}
+	return record.Now{Local: wall, Stamp: wall, Earliest: earliest, Latest: wall, Server: true}
 }
 
 // dateReader is the http.RoundTripper that feeds a clock.
