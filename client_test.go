@@ -69,13 +69,6 @@ func TestAManagersClientStartsNoInformer(t *testing.T) {
 		t.Run(fmt.Sprint("Cache.Unstructured=", cacheUnstructured), func(t *testing.T) {
 			e := onServer(t)
 			var tap testenv.Tap
-			var lists atomic.Int32
-			tap.Set(func(c testenv.Call) (*http.Response, error) {
-				if !c.Writes() && strings.HasSuffix(c.Req.URL.Path, "/leases") {
-					lists.Add(1)
-				}
-				return c.Send()
-			})
 			cfg := tap.Wrap(e.plane.User(t, e.key.Namespace, testenv.LeaseRule("get", "create", "patch")))
 			mgr, err := manager.New(cfg, manager.Options{
 				Scheme:  apiruntime.NewScheme(), // It need not know Leases.
@@ -95,7 +88,7 @@ func TestAManagersClientStartsNoInformer(t *testing.T) {
 				locks = append(locks, l)
 			}
 			e.contend(&section{}, 3, locks...)
-			equal(t, "lists and watches", lists.Load(), 0)
+			equal(t, "lists and watches", tap.Count("list", "watch"), 0)
 		})
 	}
 }

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/leaselock/leaselock/internal/record"
-	"github.com/leaselock/leaselock/internal/store"
 )
 
 const (
@@ -22,24 +21,27 @@ const (
 // write: what it reads or watches only decides when to try.
 type contender struct {
 	*exchange
+	waiter
 	hold record.Hold
 	line *line
 	wait bool
 
-	feed  *store.Feed // nil while it does not watch
-	held  *HeldError  // the last refusal
-	fault error       // the last failed request since
+	held  *HeldError // the last refusal
+	fault error      // the last failed request since
 }
 
 // contend gets the Lease for the goroutine at the front of ln, and returns the reply that granted it.
 func contend(ctx context.Context, t *target, ln *line, wait bool) (view, error) {
+	holder := record.LockHolder(t.identity, newNonce())
 	c := &contender{
 		exchange: t.exchange(clamp(t.validity(), time.Second, requestTimeout)),
-		hold:     t.lockHold(record.LockHolder(t.identity, newNonce())),
+		hold:     t.lockHold(holder),
+		waiter:   newWaiter(ctx, holder),
 		line:     ln,
 		wait:     wait,
 	}
 	c.onFault = func(err error) { c.fault = err }
+	c.staggered = wait
 	var stop func()
 	c.writeCtx, stop = linger(ctx)
 	defer stop()
@@ -81,6 +83,7 @@ func (c *contender) pursue(ctx context.Context) (view, error) {
 			if slowGrants++; slowGrants > 1 {
 				return v, fmt.Errorf("the server takes longer to answer than a TTL of %v allows: raise it", c.ttl)
 			}
+		case err == nil: // It has joined the queue.
 		case !c.wait || ctx.Err() != nil:
 			if c.wait && (errors.Is(err, ErrHeld) || passing(err)) {
 				err = ctx.Err()
@@ -101,15 +104,30 @@ func (c *contender) pursue(ctx context.Context) (view, error) {
 func (c *contender) holds(v view) bool { return v.Holder() == c.hold.Holder }
 
 func (c *contender) decide(v view) (*record.Write, error) {
-	switch {
-	case c.holds(v):
+	if c.holds(v) {
 		// A reply was lost. Our name proves only a past hold, so confirm it.
 		return v.Renew(c.hold, c.now().Stamp), nil
-	case c.untilExpired(v) <= 0:
-		return v.Take(c.hold, c.now().Stamp), nil
 	}
-	c.held, c.fault = c.heldError(v), nil
+	q := v.Queue()
+	var w *record.Write
+	if c.wait {
+		w = c.inLine(v, q)
+	} else if c.untilExpired(v) <= 0 {
+		w = q.Take(c.hold, 0, c.now().Stamp)
+	}
+	switch {
+	case w != nil && (!c.wait || c.turn <= 0), v.source == remembered:
+		return w, nil
+	case v.Free():
+		c.held = heldBy(c.key, q.Waiters[0].Name(), c.turn) // It is being left to the first in line.
+	default:
+		c.held = c.heldError(v)
+	}
 	c.line.blocker.Store(c.held)
+	if w != nil {
+		return w, nil
+	}
+	c.fault = nil
 	return nil, c.held
 }
 
@@ -126,18 +144,22 @@ func (c *contender) obstacle() error {
 
 // withdraw takes back whatever a failed attempt may have written. It is a courtesy: nothing renews it.
 func (c *contender) withdraw(ctx context.Context, v view) {
-	if !c.holds(v) {
-		if !c.unsure {
-			return
-		}
+	switch {
+	case c.holds(v):
+	case c.unsure:
 		v.source = unread
+	case c.place.Ticket == 0:
+		return
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), withdrawTime)
 	defer cancel()
 	x := c.target.exchange(withdrawTime)
-	v, err := x.run(ctx, v, func(v view) (*record.Write, error) {
+	v, err := x.run(ctx, v.asHint(), func(v view) (*record.Write, error) {
 		if c.holds(v) {
 			return v.Release(c.now().Stamp), nil
+		}
+		if q := v.Queue(); q.Has(c.hold.Holder) && q.Open() {
+			return q.Leave(c.hold.Holder), nil
 		}
 		return nil, nil
 	})

@@ -42,7 +42,7 @@ func (x *exchange) tidy(ctx context.Context, v view) error {
 	if !x.deleteOnRelease {
 		return nil
 	}
-	if _, err := x.deleteIf(ctx, v, func(v view) bool { return v.Free() }); err != nil {
+	if _, err := x.deleteIf(ctx, v, func(v view) bool { return v.Free() && len(v.Queue().Waiters) == 0 }); err != nil {
 		return fmt.Errorf("the Lease is free, but was not deleted: %w", err)
 	}
 	return nil

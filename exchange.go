@@ -30,6 +30,9 @@ type exchange struct {
 	// onFault, if set, hears of each request that fails, unless it lost a race or was cut short.
 	onFault func(error)
 
+	// staggered has a lost race followed by a pause that grows with the server's load.
+	staggered bool
+
 	unsure bool // a write has failed in a way that may have let it land
 	raced  bool // a write's condition has failed
 }
@@ -74,9 +77,13 @@ func (x *exchange) run(ctx context.Context, v view, decide decision) (view, erro
 		if ctx.Err() != nil {
 			return v, interrupted(ctx, retry.last)
 		}
+		sent := time.Now()
 		reply, err := x.write(ctx, w)
 		if err == nil {
 			return reply, nil
+		}
+		if x.staggered {
+			retry.spread = 2 * time.Since(sent)
 		}
 		if v, err = x.recover(ctx, v, w, err, &retry); err != nil {
 			return v, err

@@ -71,6 +71,9 @@ func (c *Client) NewLock(key types.NamespacedName, opts ...Option) (*Lock, error
 // at the last Release, or with the cause [ErrLost] if the hold is lost. Cancelling is not releasing: the
 // hold is renewed until Release.
 //
+// Waiters are served in the order of their arrival, among the goroutines of one Client and among up to 32
+// Clients.
+//
 // If ctx already carries a hold on this key from the same Client, Acquire renews it and counts up. If the
 // renewal fails the count is unchanged, and a lost hold gives ErrLost. Any other context contends.
 //

@@ -13,7 +13,7 @@ import (
 
 const (
 	memoryKeys    = 4096
-	maxRecordSize = 8 << 10
+	maxRecordSize = 4 << 10
 )
 
 // source says how a view was come by.

@@ -21,6 +21,7 @@ const (
 // A retrier paces and bounds the retries of one call. Its methods return nil if the call should try again.
 type retrier struct {
 	longest       time.Duration // the longest pause
+	spread        time.Duration // the most to add to a pause after a lost race
 	onFault       func(error)   // optional
 	faults, races int
 	last          error // the last fault
@@ -48,7 +49,7 @@ func (r *retrier) afterRace(ctx context.Context) error {
 	if r.races++; r.races > maxRaces {
 		return errContended
 	}
-	return r.pause(ctx, jitter(time.Duration(r.races-1)*raceBackoff))
+	return r.pause(ctx, jitter(time.Duration(r.races-1)*raceBackoff)+rand.N(r.spread+1))
 }
 
 func (r *retrier) pause(ctx context.Context, d time.Duration) error {

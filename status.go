@@ -30,6 +30,9 @@ type Status struct {
 	// RenewAfter says when a holder should call again: after half the time that is left, or when
 	// [WithMaxHold] runs out. It is kept between 100 ms and 10 min so that it can serve as a RequeueAfter.
 	RenewAfter time.Duration
+	// Waiters has the identities of the Locks in the queue, first in line first. It shows at most 32, and
+	// one for each Client, however many of its goroutines wait.
+	Waiters []string
 
 	// Labels, Annotations and OwnerReferences are copies of the Lease's own.
 	Labels, Annotations map[string]string
@@ -66,6 +69,9 @@ func (t *target) status(v view) Status {
 	s.Labels, s.Annotations = maps.Clone(v.Labels), maps.Clone(v.Annotations)
 	for _, owner := range v.Owners {
 		s.OwnerReferences = append(s.OwnerReferences, *owner.DeepCopy())
+	}
+	for _, w := range v.Queue().Waiters {
+		s.Waiters = append(s.Waiters, w.Name())
 	}
 	if v.Free() {
 		return s

@@ -16,9 +16,9 @@ func (r Record) UntilLapsed(unchanged time.Duration, now Now, skew time.Duration
 	start := r.Renewed()
 	switch {
 	case start.IsZero():
-		start = r.specWritten
-	case now.Server && !r.specWritten.IsZero() && start.After(r.specWritten.Add(truncation)):
-		start = r.specWritten // The writer's clock was ahead.
+		start = r.managers.specWritten
+	case now.Server && !r.managers.specWritten.IsZero() && start.After(r.managers.specWritten.Add(truncation)):
+		start = r.managers.specWritten // The writer's clock was ahead.
 	}
 	if start.IsZero() {
 		return left

@@ -60,8 +60,8 @@ func (r Record) UntilExpired(unchanged time.Duration, now Now, skew time.Duratio
 }
 
 func (r Record) lastWrite() time.Time {
-	if !r.specWritten.IsZero() {
-		return r.specWritten
+	if !r.managers.specWritten.IsZero() {
+		return r.managers.specWritten
 	}
 	return r.specTime()
 }

@@ -5,7 +5,6 @@
 package record
 
 import (
-	"bytes"
 	"strconv"
 	"strings"
 	"time"
@@ -48,7 +47,7 @@ type Record struct {
 	Annotations     map[string]string
 	Owners          []metav1.OwnerReference
 
-	specWritten time.Time // by the server's clock; zero without managedFields
+	managers managers
 }
 
 // Absent is the Record of a Lease that does not exist.
@@ -56,7 +55,7 @@ func Absent(key types.NamespacedName) Record { return Record{Key: key} }
 
 // Parse reads a Lease. It accepts any combination of missing or extreme fields.
 func Parse(lease *coordinationv1.Lease) Record {
-	r := Record{
+	return Record{
 		Key:             types.NamespacedName{Namespace: lease.Namespace, Name: lease.Name},
 		Exists:          true,
 		UID:             lease.UID,
@@ -65,22 +64,8 @@ func Parse(lease *coordinationv1.Lease) Record {
 		Labels:          lease.Labels,
 		Annotations:     lease.Annotations,
 		Owners:          lease.OwnerReferences,
+		managers:        parseManagers(lease.ManagedFields),
 	}
-	for _, entry := range lease.ManagedFields {
-		// An annotation named "spec" matches too, which can only make the Lease look younger.
-		if entry.Time != nil && entry.FieldsV1 != nil && bytes.Contains(fields(entry), []byte(`"f:spec"`)) {
-			r.specWritten = later(r.specWritten, entry.Time.Time)
-		}
-	}
-	return r
-}
-
-func fields(entry metav1.ManagedFieldsEntry) []byte {
-	raw, err := entry.FieldsV1.MarshalJSON()
-	if err != nil {
-		return nil
-	}
-	return raw
 }
 
 // Holder returns holderIdentity, which is empty when the Lease is free.
@@ -129,7 +114,11 @@ func (r Record) Fake() bool { return r.Exists && r.UID == "" }
 // Size returns roughly how many bytes of text the Record keeps alive.
 func (r Record) Size() int {
 	meta := metav1.ObjectMeta{Labels: r.Labels, Annotations: r.Annotations, OwnerReferences: r.Owners}
-	return meta.Size() + r.Spec.Size()
+	size := meta.Size() + r.Spec.Size()
+	for _, other := range r.managers.others {
+		size += len(other.fields)
+	}
+	return size
 }
 
 // Token returns the fencing token of a hold, given the reply to the write that granted it.

@@ -15,7 +15,7 @@ import (
 
 // A Call is one request for Leases, on its way to the server.
 type Call struct {
-	Verb string // get, watch, create, patch, update or delete; a list counts as get
+	Verb string // as RBAC has it
 	Body []byte
 	Req  *http.Request
 
@@ -97,7 +97,7 @@ func (t *Tap) Count(verbs ...string) int {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if len(verbs) == 0 {
-		verbs = []string{"get", "watch", "create", "patch", "update", "delete"}
+		verbs = []string{"get", "list", "watch", "create", "patch", "update", "delete"}
 	}
 	n := 0
 	for _, verb := range verbs {
@@ -147,6 +147,8 @@ func verbOf(req *http.Request) string {
 		return "update"
 	case req.URL.Query().Get("watch") == "true":
 		return "watch"
+	case strings.HasSuffix(req.URL.Path, "/leases"):
+		return "list"
 	}
 	return strings.ToLower(req.Method)
 }

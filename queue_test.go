@@ -1,0 +1,343 @@
+package leaselock_test
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+
+	"github.com/leaselock/leaselock"
+	"github.com/leaselock/leaselock/internal/testenv"
+)
+
+const slots = 32
+
+func slotKey(i int) string { return fmt.Sprintf("leaselock/queue-%02d", i) }
+
+func (e *env) queued(names ...string) {
+	e.Helper()
+	observer := e.peer("observer")
+	testenv.Eventually(e.T, fmt.Sprint("the queue to be ", names), func() bool {
+		return slices.Equal(observer.inspect().Waiters, names)
+	})
+}
+
+// plantWaiters writes entries of waiters that will never come.
+func (e *env) plantWaiters(n int) {
+	e.Helper()
+	e.edit(func(l *coordinationv1.Lease) {
+		for i := range n {
+			l.Annotations[slotKey(i)] = fmt.Sprintf("%d dead_%d", i+1, i)
+		}
+	})
+}
+
+// turns records who entered the lock, in order.
+type turns struct {
+	wg    sync.WaitGroup
+	mu    sync.Mutex
+	order []string
+}
+
+func (t *turns) take(e *env, name string, l *leaselock.Lock) {
+	t.wg.Go(func() {
+		if err := leaselock.Do(e.Context(), l, func(context.Context) error {
+			t.mu.Lock()
+			defer t.mu.Unlock()
+			t.order = append(t.order, name)
+			return nil
+		}); err != nil {
+			e.Error(err)
+		}
+	})
+}
+
+func (t *turns) were(e *env, want ...string) {
+	e.Helper()
+	t.wg.Wait()
+	equal(e.T, "order", strings.Join(t.order, " "), strings.Join(want, " "))
+}
+
+// blocked holds the lock, and returns the function that releases it.
+func (e *env) blocked() (release func()) {
+	e.Helper()
+	l := e.peer("blocker").lock(anHour)
+	held := e.acquire(e.Context(), l)
+	return func() { must(e.T, l.Release(held)) }
+}
+
+func TestProcessesAreServedInArrivalOrderUpToTheCap(t *testing.T) {
+	everywhere(t, func(e *env) {
+		release := e.blocked()
+		var served turns
+		var names []string
+		for i := range slots {
+			names = append(names, strconv.Itoa(100-i))
+			served.take(e, names[i], e.peer(names[i]).lock())
+			e.queued(names...)
+		}
+		release()
+		served.were(e, names...)
+		e.queued()
+	})
+}
+
+func TestGoroutinesAreServedInArrivalOrderAndABusyClientTakesTurns(t *testing.T) {
+	everywhere(t, func(e *env) {
+		release, busy := e.blocked(), e.peer("busy")
+		var served turns
+		for i := range 4 {
+			served.take(e, strconv.Itoa(i), busy.lock())
+			e.queued("busy")
+			time.Sleep(100 * time.Millisecond)
+		}
+		served.take(e, "other", e.peer("other").lock())
+		e.queued("busy", "other")
+		release()
+		served.were(e, "0", "other", "1", "2", "3")
+	})
+}
+
+func TestAWaiterGetsTheNextTurnFromALoopingHolder(t *testing.T) {
+	onServers(t, func(e *env) {
+		a, observer := e.peer("a").lock(), e.peer("observer")
+		held := e.acquire(e.Context(), a)
+		b := e.peer("b").lock()
+		var served atomic.Bool
+		var wg sync.WaitGroup
+		wg.Go(func() {
+			_ = leaselock.Do(e.Context(), b, func(context.Context) error { served.Store(true); return nil })
+		})
+		for start := time.Now(); !served.Load(); {
+			equal(e.T, "B is starved", time.Since(start) > time.Minute, false)
+			queued := len(observer.inspect().Waiters) > 0
+			must(e.T, a.Release(held))
+			held = e.acquire(e.Context(), a)
+			equal(e.T, "A went ahead of B", queued && !served.Load(), false)
+		}
+		wg.Wait()
+	})
+}
+
+func TestOneClientsGoroutinesNeedNoQueueAndNoWatch(t *testing.T) {
+	e := onServer(t)
+	a := e.peer("a", anHour)
+	e.contend(&section{}, 1, slices.Repeat([]*leaselock.Lock{a.lock()}, 100)...)
+	equal(t, "writes", a.tap.Writes(), 200)
+	equal(t, "reads and watches", a.tap.Count("get", "watch"), 1)
+}
+
+func TestACancelledWaiterLeaves(t *testing.T) {
+	everywhere(t, func(e *env) {
+		e.blocked()
+		before := len(e.lease().Annotations)
+		ctx, cancel := context.WithCancel(e.Context())
+		b := e.start(ctx, e.peer("b").lock())
+		e.queued("b")
+		cancel()
+		e.await(b.done, "Acquire")
+		wantErr(e.T, b.err, context.Canceled)
+		wantHeld(e.T, b.err, "blocker")
+		equal(e.T, "annotations", len(e.lease().Annotations), before)
+	})
+}
+
+func TestDeadWaitersDelayTheNextByABoundedTime(t *testing.T) {
+	onFakes(t, func(e *env) {
+		for _, ttl := range []time.Duration{time.Second, 15 * time.Second, time.Hour} {
+			for dead, limit := range map[int]time.Duration{1: time.Second, slots - 1: ttl, slots: ttl} {
+				e := e.at(fmt.Sprintf("ttl-%d-dead-%d", ttl, dead))
+				release := e.blocked()
+				e.plantWaiters(dead)
+				b := e.start(e.Context(), e.peer("b").lock(leaselock.WithTTL(ttl)))
+				time.Sleep(20 * time.Second)
+				release()
+				start := time.Now()
+				e.granted(b)
+				between(e.T, e.key.Name, time.Since(start), 100*time.Millisecond, limit)
+				e.queued()
+			}
+		}
+	})
+}
+
+func TestDeadWaitersArePassedAndCleared(t *testing.T) {
+	everywhere(t, func(e *env) {
+		e.blocked()()
+		e.plantWaiters(slots)
+		l := e.peer("b").lock()
+		held, err := l.TryAcquire(e.Context()) // It ignores the queue, and leaves it be.
+		must(e.T, err)
+		must(e.T, l.Release(held))
+		equal(e.T, "waiters", len(e.peer("b").inspect().Waiters), slots)
+
+		// The grace of a full queue is longer than this caller can wait.
+		e.acquire(e.within(4*time.Second), e.peer("impatient").lock())
+		e.queued()
+	})
+}
+
+func TestADroppedWaiterKeepsItsPlace(t *testing.T) {
+	everywhere(t, func(e *env) {
+		e.blocked()
+		e.start(e.Context(), e.peer("first").lock())
+		e.queued("first")
+		e.start(e.Context(), e.peer("second").lock())
+		e.queued("first", "second")
+		e.edit(func(l *coordinationv1.Lease) {
+			for key, value := range l.Annotations {
+				if strings.Contains(value, " first_") {
+					delete(l.Annotations, key)
+				}
+			}
+		})
+		e.queued("first", "second")
+	})
+}
+
+func TestPollersAreServedInTurnBesideWatchers(t *testing.T) {
+	e := onServer(t)
+	noWatch := e.plane.User(t, e.key.Namespace, testenv.LeaseRule("get", "create", "patch"))
+	release := e.blocked()
+	var served turns
+	names := []string{"poller-1", "watcher-1", "poller-2", "watcher-2"}
+	for i, name := range names {
+		cfg := noWatch
+		if i%2 == 1 {
+			cfg = e.plane.Config()
+		}
+		served.take(e, name, e.peerAs(cfg, name).lock())
+		e.queued(names[:i+1]...)
+	}
+	time.Sleep(2 * time.Second) // The pollers slow down as far as they will.
+	release()
+	served.were(e, names...)
+}
+
+func TestMalformedEntriesAreIgnoredAndCleared(t *testing.T) {
+	everywhere(t, func(e *env) {
+		release := e.blocked()
+		before := len(e.lease().Annotations)
+		junk := []string{"", "x", "1", "1 ", "0 a", "-1 a", "1.5 a", "9223372036854775807 a", "99999999999999999999 a", `{"ticket":1}`}
+		e.edit(func(l *coordinationv1.Lease) {
+			for i := range slots {
+				l.Annotations[slotKey(i)] = junk[i%len(junk)]
+			}
+			l.Annotations[slotKey(slots)], l.Annotations["leaselock/queue-x"] = "1 a", "1 a"
+		})
+		e.queued()
+		b := e.start(e.Context(), e.peer("b").lock())
+		e.queued("b")
+		release()
+		e.granted(b)
+		equal(e.T, "annotations", len(e.lease().Annotations), before)
+	})
+}
+
+func TestACrowdFitsTheCapAndAllFinish(t *testing.T) {
+	e := onServer(t)
+	release := e.blocked()
+	peers, observer := make([]*peer, 50), e.peer("observer")
+	var served turns
+	for i := range peers {
+		peers[i] = e.peer("p")
+		served.take(e, "p", peers[i].lock())
+	}
+	sum := func(verb string) (n int) {
+		for _, p := range peers {
+			n += p.tap.Count(verb)
+		}
+		return n
+	}
+	testenv.Eventually(t, "a full queue", func() bool { return len(observer.inspect().Waiters) == slots && sum("watch") >= slots })
+	time.Sleep(time.Second)
+	equal(t, "watches", sum("watch"), slots)
+	release()
+	served.were(e, slices.Repeat([]string{"p"}, len(peers))...)
+}
+
+func TestQueueWritesDoNotLookLikeRenewals(t *testing.T) {
+	e := onServer(t)
+	e.peer("dead").claim("dead", leaselock.WithTTL(4*time.Second))
+	time.Sleep(3 * time.Second)
+	waiter := e.peer("waiter")
+	e.start(e.Context(), waiter.lock())
+	e.queued("waiter")
+	waiter.tap.Set(e.hang)
+	time.Sleep(3100 * time.Millisecond)
+	e.peer("newcomer").claim("newcomer", anHour, leaselock.WithMaxClockSkew(0))
+}
+
+// The join is held in flight while the Lease changes hands.
+func TestAJoinSurvivesOurHandOversButNotAForeignHold(t *testing.T) {
+	for _, history := range []string{"ours alone", "with a queue", "labelled by another", "created by another"} {
+		for _, next := range []string{"ours", "foreign"} {
+			t.Run(history+"/"+next, func(t *testing.T) {
+				e := onServer(t)
+				if history == "created by another" {
+					e.plant(heldSpec("", time.Hour, 0))
+				}
+				a := e.peer("a")
+				a.claim("a", anHour)
+				switch history {
+				case "labelled by another":
+					e.edit(func(l *coordinationv1.Lease) { l.Labels = map[string]string{"k": "v"} })
+				case "with a queue":
+					stuck := e.peer("stuck")
+					e.start(e.Context(), stuck.lock())
+					e.queued("stuck")
+					stuck.tap.Set(e.hang)
+				}
+
+				b, status := e.peer("b"), make(chan int, 1)
+				b.tap.Once("patch", func(c testenv.Call) (*http.Response, error) {
+					must(t, a.unclaim("a"))
+					if next == "foreign" {
+						e.steal("other")
+					} else {
+						a.claim("a2", anHour)
+					}
+					resp, err := c.Send()
+					if err == nil {
+						status <- resp.StatusCode
+					}
+					return resp, err
+				})
+				e.start(e.Context(), b.lock())
+				equal(t, "the join landed", <-status == http.StatusOK, next == "ours")
+			})
+		}
+	}
+}
+
+func TestAWaiterLeavesItsEntryUnderAForeignHold(t *testing.T) {
+	everywhere(t, func(e *env) {
+		e.blocked()
+		ctx, cancel := context.WithCancel(e.Context())
+		b := e.start(ctx, e.peer("b").lock())
+		e.queued("b")
+		e.steal("other")
+		e.untouched(func() {
+			cancel()
+			e.await(b.done, "Acquire")
+		})
+	})
+}
+
+func TestALeaseWithWaitersIsNotDeletedOnRelease(t *testing.T) {
+	everywhere(t, func(e *env) {
+		l := e.peer("a").lock(leaselock.WithDeleteOnRelease())
+		held := e.acquire(e.Context(), l)
+		e.plantWaiters(1)
+		must(e.T, l.Release(held))
+		e.queued("dead")
+	})
+}
