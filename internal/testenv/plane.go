@@ -53,8 +53,7 @@ func Start(ctx context.Context, configure ...func(*envtest.Environment)) (*Plane
 	p.Env.ControlPlane.Etcd = &envtest.Etcd{Path: filepath.Join(bin, "etcd"), DataDir: filepath.Join(dir, "etcd")}
 	server := p.Env.ControlPlane.GetAPIServer()
 	server.Path, server.CertDir = filepath.Join(bin, "kube-apiserver"), dir
-	// Without these the server needs a default route, to find an address to advertise.
-	server.Configure().Set("advertise-address", "127.0.0.1").Set("endpoint-reconciler-type", "none")
+	OnLoopback(server)
 	for _, f := range configure {
 		f(p.Env)
 	}
@@ -66,6 +65,11 @@ func Start(ctx context.Context, configure ...func(*envtest.Environment)) (*Plane
 		return nil, fmt.Errorf("start a control plane from %s: %w", bin, err)
 	}
 	return p, nil
+}
+
+// OnLoopback spares server the search for an address to advertise, which needs a default route.
+func OnLoopback(server *envtest.APIServer) {
+	server.Configure().Set("advertise-address", "127.0.0.1").Set("endpoint-reconciler-type", "none")
 }
 
 // startReaper leaves a shell behind that kills the servers if this process dies without calling Stop. They
