@@ -158,7 +158,7 @@ func TestDeadWaitersDelayTheNextByABoundedTime(t *testing.T) {
 				release := e.blocked()
 				e.plantWaiters(dead)
 				b := e.start(e.Context(), e.peer("b").lock(leaselock.WithTTL(ttl)))
-				time.Sleep(20 * time.Second)
+				time.Sleep(6 * time.Second) // One that is outside the queue backs off as far as it will.
 				release()
 				start := time.Now()
 				e.granted(b)
