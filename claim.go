@@ -40,6 +40,7 @@ func (c *Client) claim(ctx context.Context, p place, key types.NamespacedName, h
 		return unknownStatus(key), err
 	}
 	hold := record.Hold{Kind: record.Claim, Holder: holder, TTL: t.ttl, Meta: t.meta}
+	took := false
 	v, err := t.exchange(requestTimeout).run(ctx, t.recall(), func(v view) (*record.Write, error) {
 		now := t.now()
 		own := v.ClaimedBy(holder)
@@ -55,8 +56,10 @@ func (c *Client) claim(ctx context.Context, p place, key types.NamespacedName, h
 				return nil, err
 			}
 		}
+		took = true
 		return v.Take(hold, t.now().Stamp), nil
 	})
+	c.metrics.asked(ctx, record.Claim, took, err)
 	return t.status(v), err
 }
 

@@ -22,6 +22,7 @@ type Client struct {
 	defaults settings
 	memory   *memory
 	lines    lines
+	metrics  *metrics // nil without WithMetrics
 }
 
 // NewForConfig returns a Client with an API client of its own, and is the constructor to prefer. Its
@@ -69,10 +70,14 @@ func newClient(s *store.Store, opts []Option) (*Client, error) {
 		ttl:      defaultTTL,
 		skew:     defaultSkew,
 	}.with(atClient, opts)
+	c := &Client{store: s, defaults: defaults, memory: newMemory()}
+	if err == nil && defaults.registerer != nil {
+		c.metrics, err = registerMetrics(defaults.registerer)
+	}
 	if err != nil {
 		return nil, failure("new client", err)
 	}
-	return &Client{store: s, defaults: defaults, memory: newMemory()}, nil
+	return c, nil
 }
 
 // target is one Lease, with the settings of the call or Lock that deals with it.

@@ -17,6 +17,9 @@ const (
 	withdrawTime = 500 * time.Millisecond
 )
 
+var errUndone = errors.New("the server accepted a write but stored something else: " +
+	"exempt the Lease's spec and its leaselock/ annotations from mutating admission")
+
 // A contender is one attempt to get a Lock's Lease. Its grant is always the reply to its own conditional
 // write: what it reads or watches only decides when to try.
 type contender struct {
@@ -83,7 +86,9 @@ func (c *contender) pursue(ctx context.Context) (view, error) {
 			if slowGrants++; slowGrants > 1 {
 				return v, fmt.Errorf("the server takes longer to answer than a TTL of %v allows: raise it", c.ttl)
 			}
-		case err == nil: // It has joined the queue.
+		case err == nil && v.Queue().Has(c.hold.Holder): // It has joined the queue.
+		case err == nil:
+			return v, errUndone
 		case !c.wait || ctx.Err() != nil:
 			if c.wait && (errors.Is(err, ErrHeld) || passing(err)) {
 				err = ctx.Err()

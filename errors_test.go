@@ -184,6 +184,18 @@ func TestAnErrorOfUnknownSortEndsAWait(t *testing.T) {
 	})
 }
 
+func TestAWriteThatIsUndoneIsNotRepeatedForEver(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		fake := clientgofake.NewClientset()
+		e := clientsetEnv(t, fake)
+		e.peer("a").claim("a", anHour)
+		unchanged := e.lease()
+		fake.PrependReactor("patch", "leases", func(clienttesting.Action) (bool, runtime.Object, error) { return true, unchanged, nil })
+		_, err := e.peer("b").lock().Acquire(t.Context())
+		wantAPI(t, err, func(err error) bool { return err != nil }, "mutating admission")
+	})
+}
+
 func TestHeldErrorTextIsStable(t *testing.T) {
 	everywhere(t, func(e *env) {
 		a, b := e.peer("a").lock(), e.peer("b").lock()

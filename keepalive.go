@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/go-logr/logr"
+
 	"github.com/leaselock/leaselock/internal/record"
 )
 
@@ -87,6 +89,7 @@ func (h *hold) loseLocked(why error) {
 		return
 	}
 	h.lost = fmt.Errorf("%w: %w", ErrLost, why)
+	h.client.metrics.lost(why)
 	h.endLocked(failureOn("hold", h.key, h.lost))
 	h.log(h.alive).Error(h.lost, "Lost a lock", "token", h.grant.Token())
 }
@@ -105,7 +108,8 @@ func (h *hold) keepAlive() {
 
 // renew extends the hold with a write that checks ownership.
 func (h *hold) renew(ctx context.Context) error {
-	ctx, cancel := context.WithCancel(ctx)
+	// A release cuts short the renewal in flight, which client-go would log as an error.
+	ctx, cancel := context.WithCancel(logr.NewContext(ctx, logr.Discard()))
 	defer cancel()
 	defer context.AfterFunc(h.alive, cancel)()
 
@@ -150,6 +154,7 @@ func (h *hold) renew(ctx context.Context) error {
 
 // noteTrouble keeps a failed renewal's error, to explain the loss if that follows.
 func (h *hold) noteTrouble(err error) {
+	h.client.metrics.renewalFailed()
 	h.log(h.alive).V(1).Info("Renewal failed", "error", err.Error())
 	h.mu.Lock()
 	defer h.mu.Unlock()

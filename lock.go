@@ -8,6 +8,8 @@ import (
 
 	"golang.org/x/sync/semaphore"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/leaselock/leaselock/internal/record"
 )
 
 // A Locker is a reentrant lock whose holds travel in contexts. [*Lock] implements it and states the contract.
@@ -93,32 +95,35 @@ func (l *Lock) acquire(ctx context.Context, wait bool) (context.Context, error) 
 		limited, cancel = context.WithTimeout(ctx, l.t.acquireTimeout)
 		defer cancel()
 	}
-	h, err := l.enter(limited, wait)
+	h, opened, err := l.enter(limited, wait)
+	l.t.client.metrics.asked(limited, record.Lock, opened, err)
 	if err != nil {
 		return ctx, failureOn("acquire", l.t.key, err)
 	}
 	return h.attach(ctx), nil
 }
 
-// enter counts up on the caller's hold, or else gets a new one.
-func (l *Lock) enter(ctx context.Context, wait bool) (*hold, error) {
+// enter counts up on the caller's hold, or else opens a new one.
+func (l *Lock) enter(ctx context.Context, wait bool) (_ *hold, opened bool, _ error) {
 	if h := l.carried(ctx); h != nil {
 		if entered, err := h.reenter(ctx); entered || err != nil {
-			return h, err
+			return h, false, err
 		}
 	}
 	ln := l.t.client.lines.join(l.t.key)
 	defer l.t.client.lines.leave(l.t.key)
 	if !l.t.sharedCount {
-		return l.open(ctx, ln, wait)
+		defer l.t.client.metrics.waiting()()
+		h, err := l.open(ctx, ln, wait)
+		return h, true, err
 	}
 	for {
 		h, opened, err := l.sharedHold(ctx, ln, wait)
 		if opened || err != nil {
-			return h, err
+			return h, opened, err
 		}
 		if entered, err := h.reenter(ctx); entered || err != nil {
-			return h, err
+			return h, false, err
 		}
 	}
 }
@@ -129,6 +134,7 @@ func (l *Lock) sharedHold(ctx context.Context, ln *line, wait bool) (h *hold, op
 	if h = l.shared.Load(); h.depth() > 0 {
 		return h, false, nil
 	}
+	defer l.t.client.metrics.waiting()()
 	if err = l.pass(ctx, l.opening, ln, wait); err == nil {
 		defer l.opening.Release(1)
 	}

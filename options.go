@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
+	"github.com/prometheus/client_golang/prometheus"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/leaselock/leaselock/internal/record"
@@ -57,10 +58,11 @@ func (p place) String() string {
 type settings struct {
 	place place
 
-	namespace string
-	identity  string
-	logger    logr.Logger
-	meta      record.Meta
+	namespace  string
+	identity   string
+	logger     logr.Logger
+	registerer prometheus.Registerer
+	meta       record.Meta
 
 	ttl            time.Duration
 	skew           time.Duration
@@ -130,6 +132,17 @@ func WithLogger(logger logr.Logger) Option {
 	})
 }
 
+// WithMetrics registers Prometheus metrics, named leaselock_*, with r, which may be controller-runtime's
+// metrics.Registry. Clients that are given the same r share them.
+func WithMetrics(r prometheus.Registerer) Option {
+	return option("WithMetrics", atClient, func(s *settings) string {
+		if s.registerer = r; isNil(r) {
+			return "the Registerer is nil: pass one, or leave the option out"
+		}
+		return ""
+	})
+}
+
 // WithTTL sets how long a hold outlives its last renewal, and so how long a dead holder keeps others out.
 // It is rounded up to whole seconds. A [Lock]'s default is 15 s.
 func WithTTL(ttl time.Duration) Option {
@@ -182,7 +195,8 @@ func WithMaxClockSkew(skew time.Duration) Option {
 	})
 }
 
-// WithLabels adds labels to the Lease. Those that it already has are kept.
+// WithLabels adds labels to the Lease. Those that it already has are kept. Setting
+// app.kubernetes.io/managed-by hides the Lease from [Client.List] and [Client.Prune].
 func WithLabels(labels map[string]string) Option {
 	labels = maps.Clone(labels)
 	return option("WithLabels", atRenewal|atRegistry, func(s *settings) string {

@@ -87,6 +87,7 @@ func startHold(ctx context.Context, t *target, granted view) *hold {
 	}
 	h.alive, h.kill = context.WithCancelCause(context.WithoutCancel(ctx))
 	h.line.blocker.Store(heldBy(t.key, t.identity, t.ttl))
+	h.client.metrics.granted(h)
 	h.log(ctx).V(1).Info("Acquired", "token", granted.Token())
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -173,6 +174,7 @@ func (h *hold) exit(ctx context.Context) error {
 		return lost
 	}
 
+	h.client.metrics.released(h)
 	defer h.client.lines.leave(h.key)
 	defer h.line.front.Release(1)
 	h.writing <- struct{}{} // A renewal in flight has been cancelled: see it out.

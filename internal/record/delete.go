@@ -12,6 +12,23 @@ const (
 	deleterTTL      = 15 * time.Second
 )
 
+// Abandoned reports whether the library created the Lease, and it has been free for idle, or has a Lock or
+// Claim on it that expired that long ago. A registered name is neither.
+func (r Record) Abandoned(idle time.Duration, now Now, skew time.Duration) bool {
+	if r.Labels[managedByKey] != managedByValue {
+		return false
+	}
+	if !r.Free() {
+		now.Earliest = now.Earliest.Add(-idle)
+		return r.Kind() != Foreign && r.UntilExpired(0, now, skew) <= 0
+	}
+	last := r.managers.written
+	if freed, ok := strings.CutPrefix(r.Annotations[markerKey], freeMarker); ok && last.IsZero() {
+		last, _ = time.Parse(time.RFC3339, freed) // An unreadable time is no time.
+	}
+	return !last.IsZero() && now.Earliest.Sub(last) >= idle
+}
+
 // Delete removes the Lease, provided that nothing at all has been written to it since r.
 func (r Record) Delete() *Write {
 	var pre metav1.Preconditions

@@ -43,6 +43,7 @@ func (r Record) TTL() time.Duration {
 //
 // unchanged is how long the caller has seen this Version, on its monotonic clock, counted from a reply.
 func (r Record) UntilExpired(unchanged time.Duration, now Now, skew time.Duration) time.Duration {
+	unchanged = max(unchanged, 0) // A sighting from outside a synctest bubble lies in its future.
 	if r.Free() {
 		return -unchanged
 	}

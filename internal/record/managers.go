@@ -13,7 +13,7 @@ const pathManagers = "/metadata/managedFields"
 
 // managers is what a Lease's managedFields tell: when it was written, by the server's clock, and by whom.
 type managers struct {
-	specWritten time.Time // zero without managedFields
+	written, specWritten time.Time // zero without managedFields
 
 	count      int
 	holdIndex  int  // of holdManager's entry
@@ -36,6 +36,9 @@ func parseManagers(entries []metav1.ManagedFieldsEntry) managers {
 			if raw, err := entry.FieldsV1.MarshalJSON(); err == nil {
 				fields = raw
 			}
+		}
+		if entry.Time != nil {
+			m.written = later(m.written, entry.Time.Time)
 		}
 		// An annotation named "spec" or "holderIdentity" matches too, which errs on the safe side.
 		if entry.Time != nil && bytes.Contains(fields, []byte(`"f:spec"`)) {

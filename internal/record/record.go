@@ -24,7 +24,12 @@ const (
 	freeMarker = "free:"
 
 	holdManager = "leaselock"
+
+	managedByKey, managedByValue = "app.kubernetes.io/managed-by", "leaselock"
 )
+
+// ManagedBy returns the label of the Leases that the library creates.
+func ManagedBy() map[string]string { return map[string]string{managedByKey: managedByValue} }
 
 // Kind is the sort of ownership that a hold has.
 type Kind string

@@ -83,7 +83,7 @@ func (r Record) create(meta Meta, spec coordinationv1.LeaseSpec) *Write {
 	lease := &coordinationv1.Lease{Spec: spec, ObjectMeta: metav1.ObjectMeta{
 		Namespace:   r.Key.Namespace,
 		Name:        r.Key.Name,
-		Labels:      maps.Clone(meta.Labels),
+		Labels:      Merge(ManagedBy(), meta.Labels),
 		Annotations: maps.Clone(meta.Annotations),
 	}}
 	if meta.Owner != nil {

@@ -1,0 +1,86 @@
+package leaselock
+
+import (
+	"context"
+	"fmt"
+	"iter"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/leaselock/leaselock/internal/record"
+)
+
+const pageSize = 500
+
+// List yields the Status of each Lease that this library created in namespace and that selector matches.
+// Those have the label app.kubernetes.io/managed-by=leaselock. An empty namespace means the Client's, and a
+// nil selector matches all. List reads a page at a time as the loop goes on, and an error is its last item.
+func (c *Client) List(ctx context.Context, namespace string, selector labels.Selector) iter.Seq2[Status, error] {
+	return func(yield func(Status, error) bool) {
+		err := c.walk(ctx, namespace, selector, func(t *target, v view) (bool, error) { return yield(t.status(v), nil), nil })
+		if err != nil {
+			yield(Status{}, failure("list", err))
+		}
+	}
+}
+
+// Prune deletes those of [Client.List]'s Leases that have been free, or expired, for at least idle, and
+// returns how many it deleted. It never deletes a live hold, a registered name, or a Lease that another
+// implementation created or holds, even if it races an acquisition. It stops at the first error.
+func (c *Client) Prune(ctx context.Context, namespace string, selector labels.Selector, idle time.Duration) (int, error) {
+	if idle < 0 {
+		return 0, failure("prune", invalid(fmt.Sprintf("the idle time %v is negative: use zero or more", idle)))
+	}
+	pruned := 0
+	err := c.walk(ctx, namespace, selector, func(t *target, v view) (bool, error) {
+		deleted, err := t.exchange(requestTimeout).deleteIf(ctx, v, func(v view) bool {
+			return v.Abandoned(idle, t.now(), t.skew) && (selector == nil || selector.Matches(labels.Set(v.Labels)))
+		})
+		if deleted {
+			pruned++
+		}
+		return err == nil, err
+	})
+	return pruned, failure("prune", err)
+}
+
+// walk visits our Leases until visit returns false. It leaves the Client's memory to the keys in use.
+func (c *Client) walk(ctx context.Context, namespace string, selector labels.Selector, visit func(*target, view) (bool, error)) error {
+	namespace, err := c.defaults.resolveNamespace(namespace)
+	if err != nil {
+		return err
+	}
+	ours := labels.SelectorFromValidatedSet(record.ManagedBy())
+	if selector != nil {
+		requirements, matchesAny := selector.Requirements()
+		if !matchesAny {
+			return nil // The text of labels.Nothing() would select everything.
+		}
+		ours = ours.Add(requirements...)
+	}
+	opts := metav1.ListOptions{LabelSelector: ours.String(), Limit: pageSize}
+	if _, err := labels.Parse(opts.LabelSelector); err != nil {
+		return fmt.Errorf("%w: correct the selector: %w", ErrInvalid, err)
+	}
+	for {
+		page, err := fetch(ctx, requestTimeout, &retrier{longest: requestTimeout / 2},
+			func(ctx context.Context) (*coordinationv1.LeaseList, error) {
+				return c.store.List(ctx, namespace, opts)
+			})
+		if err != nil {
+			return err
+		}
+		for i := range page.Items {
+			v := view{Record: record.Parse(&page.Items[i]), source: observed, since: time.Now()}
+			if more, err := visit(&target{settings: c.defaults, client: c, key: v.Key}, v); !more {
+				return err
+			}
+		}
+		if opts.Continue = page.Continue; opts.Continue == "" {
+			return nil
+		}
+	}
+}
