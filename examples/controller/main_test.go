@@ -1,0 +1,16 @@
+package main
+
+import (
+	"testing"
+
+	"github.com/leaselock/leaselock/internal/demo"
+)
+
+func TestStory(t *testing.T) {
+	demo.Test(t, `
+20 requests on two pools got 20 different addresses
+after shutdown pool-blue-... has the holder ""
+after shutdown pool-green... has the holder ""
+leaselock_locks_held 0
+`, story)
+}

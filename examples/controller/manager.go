@@ -1,0 +1,40 @@
+package main
+
+import (
+	"context"
+
+	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/builder"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/metrics"
+	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
+
+	"github.com/leaselock/leaselock"
+)
+
+const namespace = "default"
+
+// runManager returns once ctx has ended and every worker has released its lock.
+func runManager(ctx context.Context, cfg *rest.Config, metricsAddress string) error {
+	mgr, err := manager.New(cfg, manager.Options{
+		Cache:   cache.Options{DefaultNamespaces: map[string]cache.Config{namespace: {}}},
+		Metrics: metricsserver.Options{BindAddress: metricsAddress},
+	})
+	if err != nil {
+		return err
+	}
+	locks, err := leaselock.NewForConfig(mgr.GetConfig(), leaselock.WithMetrics(metrics.Registry))
+	if err != nil {
+		return err
+	}
+	err = builder.ControllerManagedBy(mgr).
+		For(&request{}).
+		WithOptions(controller.Options{MaxConcurrentReconciles: 4}).
+		Complete(reconciler{Client: mgr.GetClient(), locks: locks, inventory: newInventory()})
+	if err != nil {
+		return err
+	}
+	return mgr.Start(ctx)
+}
