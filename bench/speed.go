@@ -56,22 +56,34 @@ func (r *rig) once(ctx context.Context, all []contender, hold time.Duration) (re
 	return r.play(all, hold, func(_ int, c contender, section func()) error { return c(ctx, section) })
 }
 
-// arrive returns the median of several runs in which n new contenders arrive at a new lock.
-func (r *rig) arrive(ctx context.Context, l lock, n, runs int) (result, error) {
-	results := make([]result, runs)
-	for i := range results {
-		all, err := l.contenders(ctx, r, n)
-		if err == nil {
-			results[i], err = r.once(ctx, all, holdTime)
-		}
-		r.hangUp()
-		if err != nil {
-			return result{}, fmt.Errorf("%s: %w", l.name, err)
+// arrive has n new contenders arrive at a new lock, several times over, taking turns between the locks.
+// It prints and returns each lock's median.
+func (r *rig) arrive(ctx context.Context, locks []lock, n, runs int) (map[string]result, error) {
+	results := map[string][]result{}
+	for range runs {
+		for _, l := range locks {
+			var res result
+			all, err := l.contenders(ctx, r, n)
+			if err == nil {
+				res, err = r.once(ctx, all, holdTime)
+			}
+			r.hangUp()
+			if err != nil {
+				return nil, fmt.Errorf("%s: %w", l.name, err)
+			}
+			results[l.name] = append(results[l.name], res)
 		}
 	}
-	return median(results), nil
+	medians := map[string]result{}
+	for _, l := range locks {
+		sorted := results[l.name]
+		medians[l.name] = median(sorted)
+		row(l.name, fmt.Sprintf("%4d: %s; runs of %.0f to %.0f ms", n, medians[l.name].describe(n), millis(sorted[0].took), millis(sorted[runs-1].took)))
+	}
+	return medians, nil
 }
 
+// median sorts results.
 func median(results []result) result {
 	slices.SortFunc(results, func(a, b result) int { return cmp.Compare(a.took, b.took) })
 	return results[len(results)/2]
@@ -124,19 +136,11 @@ func uncontended(ctx context.Context, r *rig) error {
 }
 
 func burst(ctx context.Context, r *rig) error {
-	took := map[string]time.Duration{}
-	for _, l := range r.locks() {
-		res, err := r.arrive(ctx, l, 16, 7)
-		if err != nil {
-			return err
-		}
-		took[l.name] = res.took
-		row(l.name, res.describe(16))
+	medians, err := r.arrive(ctx, r.locks(), 16, 21)
+	if err == nil && r.peers {
+		atLeast("times sooner than customary leaderelection", medians[customary.name].took.Seconds()/medians[ours.name].took.Seconds(), 15)
 	}
-	if r.peers {
-		atLeast("times sooner than customary leaderelection", took[customary.name].Seconds()/took[ours.name].Seconds(), 15)
-	}
-	return nil
+	return err
 }
 
 // loop counts a wait that is still going on at the end as a wait. A round is the time in which all could have had a turn.
@@ -192,17 +196,12 @@ func crowd(ctx context.Context, r *rig) error {
 		locks = append(locks, etcdMutex)
 	}
 	own := map[int]result{}
-	for _, l := range locks {
-		for _, size := range []struct{ n, runs int }{{25, 7}, {250, 3}, {1000, 1}} {
-			res, err := r.arrive(ctx, l, size.n, size.runs)
-			if err != nil {
-				return err
-			}
-			row(fmt.Sprint(l.name, ", ", size.n), res.describe(size.n))
-			if l.name == ours.name {
-				own[size.n] = res
-			}
+	for _, size := range []struct{ n, runs int }{{25, 7}, {250, 3}, {1000, 1}} {
+		medians, err := r.arrive(ctx, locks, size.n, size.runs)
+		if err != nil {
+			return err
 		}
+		own[size.n] = medians[ours.name]
 	}
 	atMost("time per acquisition, 250 over 25", own[250].took.Seconds()/250/(own[25].took.Seconds()/25), 3)
 	atMost("requests each at 250", per(own[250].requests, 250), 15)
