@@ -19,14 +19,15 @@ var works = []struct {
 	name, title string
 	run         func(context.Context, *rig) error
 }{
+	// Memory comes first, before other work leaves anything behind that is freed during a measurement.
+	{"keys", "100,000 keys used and released, on a stub store", manyKeys},
+	{"held", "1,000 locks held by one Client for a minute", manyHeld},
 	{"uncontended", "Uncontended acquire and release", uncontended},
 	{"burst", "16 arrive at once", burst},
 	{"loop", "16 in a loop, pausing 10 ms", loop},
 	{"crowd", "25, 250 and 1,000 arrive at once", crowd},
 	{"goroutines", "100 goroutines on one Client", goroutines},
 	{"reentry", "Re-entry", reentry},
-	{"held", "1,000 locks held by one Client for a minute", manyHeld},
-	{"keys", "100,000 keys used and released, on a stub store", manyKeys},
 }
 
 func main() {

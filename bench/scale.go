@@ -58,6 +58,10 @@ func manyHeld(ctx context.Context, r *rig) error {
 	}
 	mean, each := per(r.tap.Count()-first, len(perSecond)), (liveBytes()-before)/n/1024
 
+	if each <= 0 {
+		return errors.New("the heap shrank during the measurement, so it shows nothing")
+	}
+
 	lost := 0
 	for i := range n {
 		_, err := rival.Claim(ctx, keys[i], "rival", leaselock.WithTTL(time.Second))
