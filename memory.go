@@ -2,17 +2,18 @@ package leaselock
 
 import (
 	"hash/maphash"
+	"slices"
 	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/utils/lru"
 
 	"github.com/leaselock/leaselock/internal/record"
 )
 
 const (
-	memoryKeys    = 4096
+	memorySets    = 512
+	setSize       = 8
 	maxRecordSize = 4 << 10
 )
 
@@ -42,52 +43,57 @@ func (v view) asHint() view {
 
 // memory is what a Client keeps about the Leases that it met last. Forgetting one costs a read, or a longer
 // wait for a dead holder, and never safety.
+//
+// It is a fixed table of small sets, because a map whose keys keep changing grows though its length does not.
 type memory struct {
 	seed maphash.Seed
 
-	mu        sync.Mutex // makes note atomic
-	sightings *lru.Cache // of types.NamespacedName to sighting
+	mu   sync.Mutex
+	sets [memorySets][]sighting // each with the most recent first
 }
 
 type sighting struct {
+	key     types.NamespacedName
 	version uint64 // hashed, because a holder's name can be of any size
 	since   time.Time
 	own     *record.Record // set if the last that was seen is the reply to a write
 }
 
-func newMemory() *memory {
-	return &memory{seed: maphash.MakeSeed(), sightings: lru.New(memoryKeys)}
-}
+func newMemory() *memory { return &memory{seed: maphash.MakeSeed()} }
 
 // note records that r has just been seen.
 func (m *memory) note(r record.Record, from source) view {
-	s := sighting{version: maphash.Comparable(m.seed, r.Version()), since: time.Now()}
+	s := sighting{key: r.Key, version: maphash.Comparable(m.seed, r.Version()), since: time.Now()}
 	if from == written && r.Size() <= maxRecordSize {
 		s.own = &r
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if last, ok := m.lookup(r.Key); ok && last.version == s.version {
-		s.since = last.since
+	set, i := m.findLocked(r.Key)
+	if i >= 0 {
+		if last := (*set)[i]; last.version == s.version {
+			s.since = last.since
+		}
+		*set = slices.Delete(*set, i, i+1)
 	}
 	if r.Exists {
-		m.sightings.Add(r.Key, s)
-	} else {
-		m.sightings.Remove(r.Key)
+		*set = slices.Insert((*set)[:min(len(*set), setSize-1)], 0, s)
 	}
 	return view{Record: r, source: from, since: s.since}
 }
 
 // recall returns the Lease as this Client's last write left it, unless it has been seen since.
 func (m *memory) recall(key types.NamespacedName) view {
-	if last, ok := m.lookup(key); ok && last.own != nil {
-		return view{Record: *last.own, source: remembered, since: last.since}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if set, i := m.findLocked(key); i >= 0 && (*set)[i].own != nil {
+		return view{Record: *(*set)[i].own, source: remembered, since: (*set)[i].since}
 	}
 	return view{}
 }
 
-func (m *memory) lookup(key types.NamespacedName) (sighting, bool) {
-	value, _ := m.sightings.Get(key)
-	s, ok := value.(sighting)
-	return s, ok
+// findLocked returns key's set, and its index there or -1.
+func (m *memory) findLocked(key types.NamespacedName) (*[]sighting, int) {
+	set := &m.sets[maphash.Comparable(m.seed, key)%memorySets]
+	return set, slices.IndexFunc(*set, func(s sighting) bool { return s.key == key })
 }

@@ -20,12 +20,12 @@ import (
 )
 
 // liveBytes returns the size of the live heap and the stacks.
-func liveBytes() float64 {
+func liveBytes() (heap, stacks float64) {
 	runtime.GC()
 	runtime.GC() // The second collection empties the pools.
 	var m runtime.MemStats
 	runtime.ReadMemStats(&m)
-	return float64(m.HeapAlloc + m.StackInuse)
+	return float64(m.HeapAlloc), float64(m.StackInuse)
 }
 
 func manyHeld(ctx context.Context, r *rig) error {
@@ -36,7 +36,7 @@ func manyHeld(ctx context.Context, r *rig) error {
 	if err := errors.Join(holderErr, rivalErr); err != nil {
 		return err
 	}
-	before := liveBytes()
+	heapBefore, stacksBefore := liveBytes()
 	keys, locks, holds := make([]types.NamespacedName, n), make([]*leaselock.Lock, n), make([]context.Context, n)
 	for i := range n {
 		var err error
@@ -56,7 +56,8 @@ func manyHeld(ctx context.Context, r *rig) error {
 		}
 		perSecond[i] = r.tap.Count() - count
 	}
-	mean, each := per(r.tap.Count()-first, len(perSecond)), (liveBytes()-before)/n/1024
+	heap, stacks := liveBytes()
+	mean, each := per(r.tap.Count()-first, len(perSecond)), (heap+stacks-heapBefore-stacksBefore)/n/1024
 
 	if each <= 0 {
 		return errors.New("the heap shrank during the measurement, so it shows nothing")
@@ -103,29 +104,38 @@ func (s *stub) Patch(context.Context, string, types.PatchType, []byte, metav1.Pa
 	return free, nil
 }
 
-func manyKeys(ctx context.Context, _ *rig) error {
-	before := liveBytes()
+// keptAfter returns the MiB that are freed by dropping a Client that has used n keys. That leaves out what
+// the runtime keeps for itself, such as the stacks of goroutines that have ended.
+func keptAfter(ctx context.Context, n int) (float64, error) {
 	c, err := leaselock.NewForClientset(&stub{}, leaselock.WithNamespace(namespace))
 	if err != nil {
-		return err
+		return 0, err
 	}
-	kept := map[int]float64{}
-	for i := 1; i <= 100_000; i++ {
+	for i := range n {
 		l, err := c.NewLock(types.NamespacedName{Name: fmt.Sprintf("key-%06d", i)})
 		if err != nil {
-			return err
+			return 0, err
 		}
 		if err := leaselock.Do(ctx, l, func(context.Context) error { return nil }); err != nil {
-			return err
-		}
-		if i == 10_000 || i == 100_000 {
-			kept[i] = (liveBytes() - before) / (1 << 20)
-			row(fmt.Sprint("after ", i), fmt.Sprintf("%.3f MiB", kept[i]))
+			return 0, err
 		}
 	}
+	with, _ := liveBytes()
 	runtime.KeepAlive(c)
-	atMost("MiB kept", kept[100_000], 10)
+	without, _ := liveBytes()
+	kept := (with - without) / (1 << 20)
+	row(fmt.Sprint("after ", n), fmt.Sprintf("%.3f MiB", kept))
+	return kept, nil
+}
+
+func manyKeys(ctx context.Context, _ *rig) error {
+	few, fewErr := keptAfter(ctx, 10_000)
+	many, manyErr := keptAfter(ctx, 100_000)
+	if err := errors.Join(fewErr, manyErr); err != nil {
+		return err
+	}
+	atMost("MiB kept", many, 10)
 	// Two readings of one heap differ by a few KiB, so the ratio is taken to two places.
-	atMost("100,000 over 10,000", math.Round(100*kept[100_000]/kept[10_000])/100, 1)
+	atMost("100,000 over 10,000", math.Round(100*many/few)/100, 1)
 	return nil
 }
