@@ -52,6 +52,6 @@ type gated struct {
 
 func (g gated) Write(b []byte) (int, error) {
 	g.gate.RLock()
-	g.gate.RUnlock() //nolint:gocritic,staticcheck // It only waits for the gate to open.
+	g.gate.RUnlock() //nolint:staticcheck // It only waits for the gate to open.
 	return g.Writer.Write(b)
 }
