@@ -85,14 +85,14 @@ func (x *exchange) run(ctx context.Context, v view, decide decision) (view, erro
 		if x.staggered {
 			retry.spread = 2 * time.Since(sent)
 		}
-		if v, err = x.recover(ctx, v, w, err, &retry); err != nil {
+		if v, err = x.afterFailure(ctx, v, w, err, &retry); err != nil {
 			return v, err
 		}
 	}
 }
 
-// recover returns the view to decide on after w, which was built from v, failed with err.
-func (x *exchange) recover(ctx context.Context, v view, w *record.Write, err error, retry *retrier) (view, error) {
+// afterFailure returns the view to decide on after w, which was built from v, failed with err.
+func (x *exchange) afterFailure(ctx context.Context, v view, w *record.Write, err error, retry *retrier) (view, error) {
 	fault := store.FaultOf(err)
 	if fault != store.Race && fault != store.Refused {
 		x.unsure = x.unsure || fault == store.Passing || fault == store.Unknown
