@@ -32,8 +32,8 @@ type metrics struct {
 	acquisitions, losses *prometheus.CounterVec
 	renewalFailures      prometheus.Counter
 	wait, hold           prometheus.Histogram
-	waiters, held        prometheus.Gauge
-	longestHold          prometheus.GaugeFunc
+	waiters              prometheus.Gauge
+	held, longestHold    prometheus.GaugeFunc
 
 	mu    sync.Mutex
 	began map[*hold]time.Time // of each hold that is not yet released
@@ -56,9 +56,9 @@ func newMetrics() *metrics {
 		wait:            seconds("wait_seconds", "Time spent asking for a new hold of a Lock, whatever the outcome."),
 		hold:            seconds("hold_seconds", "Time from the grant of a Lock to its last Release."),
 		waiters:         prometheus.NewGauge(gauge("waiters", "Goroutines now asking for a new hold of a Lock.")),
-		held:            prometheus.NewGauge(gauge("locks_held", "Holds of Locks that are not yet released, lost ones included.")),
 		began:           map[*hold]time.Time{},
 	}
+	m.held = prometheus.NewGaugeFunc(gauge("locks_held", "Holds of Locks that are not yet released, lost ones included."), m.count)
 	m.longestHold = prometheus.NewGaugeFunc(gauge("longest_hold_seconds", "Age of the oldest hold that is not yet released."), m.oldest)
 	// A series that starts at zero lets an alert see its first increase.
 	for _, outcome := range []string{outcomeAcquired, outcomeRenewed, outcomeHeld, outcomeGaveUp, outcomeError} {
@@ -99,6 +99,12 @@ func (m *metrics) Collect(ch chan<- prometheus.Metric) {
 	for _, part := range m.parts() {
 		part.Collect(ch)
 	}
+}
+
+func (m *metrics) count() float64 {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return float64(len(m.began))
 }
 
 func (m *metrics) oldest() float64 {
@@ -146,7 +152,6 @@ func (m *metrics) granted(h *hold) {
 	if m == nil {
 		return
 	}
-	m.held.Inc()
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.began[h] = time.Now()
@@ -156,7 +161,6 @@ func (m *metrics) released(h *hold) {
 	if m == nil {
 		return
 	}
-	m.held.Dec()
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.hold.Observe(time.Since(m.began[h]).Seconds())
