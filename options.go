@@ -21,7 +21,8 @@ const (
 )
 
 // An Option adjusts a constructor or a call. One that does not apply where it is given, or has a bad value,
-// makes that call fail with [ErrInvalid]. Options given to a [Client] are defaults for all that it does.
+// makes that call fail with [ErrInvalid]. Options given to a [Client] are defaults for all that it does,
+// except that a Claim must state its own TTL.
 type Option func(*settings) error
 
 // place is a set of the places where options are given.

@@ -27,8 +27,8 @@ type (
 // Token returns the fencing token of the hold that ctx entered last, and false if it entered none. Each
 // acquisition of a key has a higher token than all before it, and re-entry keeps the token.
 //
-// A paused process can act after its hold has ended. To be safe from that, send the token with each write,
-// and have the resource refuse any token below the highest that it has seen.
+// A paused process can act after its hold has ended. To be safe from that, send the token with each read
+// and write, and have the resource refuse any token below the highest that it has seen.
 func Token(ctx context.Context) (int64, bool) {
 	h, ok := ctx.Value(lastHoldKey{}).(*hold)
 	if !ok {
