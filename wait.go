@@ -38,6 +38,7 @@ type waiter struct {
 	turn    time.Duration // how long it then had to wait, should nothing change
 	outside bool          // whether the queue then had no room for it
 	joined  bool          // whether it has ever seen its own entry
+	passed  bool          // whether it has ever missed its turn, and had that entry dropped
 
 	feed *store.Feed // nil while it does not watch
 }
@@ -61,9 +62,10 @@ func (c *contender) inLine(v view, q record.Queue) *record.Write {
 	if c.turn <= 0 {
 		return q.Take(c.hold, c.ahead, c.now().Stamp)
 	}
-	c.outside = false
+	queued := q.Has(c.place.Holder)
+	c.outside, c.passed = false, c.passed || c.joined && !queued
 	switch {
-	case q.Has(c.place.Holder):
+	case queued:
 		c.joined = true
 	case !q.Open():
 	case q.Room() == 0 || c.raced && !c.joined && q.Room() < roomAfterRace:
@@ -126,7 +128,7 @@ func (c *contender) readInterval(v view) time.Duration {
 		// The longer the queue has been full, the larger the crowd is likely to be.
 		longest := clamp(time.Since(c.arrived), minOutside, maxOutside)
 		return jitter(min(longest, c.ttl/4))
-	case c.feed.Broken():
+	case c.feed.Broken(), c.passed: // A missed turn is the only sign of a watch that is silent or late.
 		// A hold that has lasted long is likely to go on. Even so, look again before those behind pass.
 		soonest := minPoll * time.Duration(1+c.ahead)
 		return jitter(clamp(time.Since(v.since)/2, soonest, record.Grace(1, c.ttl)*3/5))

@@ -2,9 +2,11 @@ package leaselock_test
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"io"
 	"net/http"
+	"sync"
 	"testing"
 	"time"
 
@@ -78,6 +80,11 @@ func stream(c testenv.Call, body io.Reader) *http.Response {
 	}
 }
 
+func neverAnswer(c testenv.Call) (*http.Response, error) {
+	<-c.Req.Context().Done()
+	return nil, c.Req.Context().Err()
+}
+
 func TestAWaiterOutlivesABrokenWatch(t *testing.T) {
 	gone := apierrors.NewResourceExpired("too old resource version")
 	for name, broken := range map[string]testenv.Hook{
@@ -89,10 +96,7 @@ func TestAWaiterOutlivesABrokenWatch(t *testing.T) {
 			event, err := json.Marshal(metav1.WatchEvent{Type: "ERROR", Object: runtime.RawExtension{Object: &status}})
 			return stream(c, bytes.NewReader(event)), err
 		},
-		"hangs": func(c testenv.Call) (*http.Response, error) {
-			<-c.Req.Context().Done()
-			return nil, c.Req.Context().Err()
-		},
+		"hangs": neverAnswer,
 	} {
 		t.Run(name, func(t *testing.T) {
 			e := onServer(t)
@@ -105,6 +109,59 @@ func TestAWaiterOutlivesABrokenWatch(t *testing.T) {
 			})
 			e.handOver(b, func() {})
 			equal(t, "it read again", b.tap.Count("get") > 1, true)
+		})
+	}
+}
+
+// lateBody holds a watch's events back, so that each arrives a second or more after it was sent.
+type lateBody struct{ io.ReadCloser }
+
+func (b lateBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	time.Sleep(time.Second)
+	return n, err
+}
+
+// Such a watch gives no sign that it has failed, and the others pass a waiter that does not hear of its turn.
+func TestAWaiterWithAUselessWatchIsNotStarved(t *testing.T) {
+	t.Parallel()
+	for name, useless := range map[string]testenv.Hook{
+		"silent": neverAnswer,
+		"late": func(c testenv.Call) (*http.Response, error) {
+			resp, err := c.Send()
+			if err == nil {
+				resp.Body = lateBody{resp.Body}
+			}
+			return resp, err
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			e := onServer(t)
+			release := e.blocked()
+			ctx, stop := context.WithCancel(e.Context())
+			var busy sync.WaitGroup
+			defer busy.Wait()
+			defer stop()
+			for _, name := range []string{"x", "y"} {
+				l := e.peer(name).lock()
+				busy.Go(func() {
+					for ctx.Err() == nil {
+						_ = leaselock.Do(ctx, l, func(context.Context) error { time.Sleep(100 * time.Millisecond); return nil })
+					}
+				})
+			}
+			b := e.peer("b")
+			b.tap.Set(func(c testenv.Call) (*http.Response, error) {
+				if c.Verb == "watch" {
+					return useless(c)
+				}
+				time.Sleep(50 * time.Millisecond) // It loses any race, so only the queue can let it in.
+				return c.Send()
+			})
+			waiting := e.start(e.Context(), b.lock())
+			testenv.Eventually(t, "b to watch", func() bool { return b.tap.Count("watch") > 0 })
+			release()
+			e.granted(waiting)
 		})
 	}
 }
