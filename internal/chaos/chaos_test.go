@@ -79,7 +79,11 @@ func (n *node) kill() {
 	must(n.t, n.cmd.Process.Kill())
 	n.died = time.Now()
 	<-n.drained
-	_ = n.cmd.Wait() // It reports the signal.
+	// Killing one that has already crashed succeeds too.
+	err := n.cmd.Wait()
+	if status, _ := n.cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signal() != syscall.SIGKILL {
+		n.t.Fatalf("a worker ended before it was killed: %v", err)
+	}
 }
 
 // catch returns once the worker is lingering inside the lock.
@@ -87,6 +91,8 @@ func (n *node) catch() {
 	fmt.Fprintln(n.input)
 	select {
 	case <-n.lingering:
+	case <-n.drained:
+		n.t.Fatalf("a worker ended before it was killed: %v", n.cmd.Wait())
 	case <-time.After(2 * time.Minute):
 		n.t.Fatal("a worker never got the lock")
 	}
