@@ -276,7 +276,8 @@ func TestQueueWritesDoNotLookLikeRenewals(t *testing.T) {
 	e.peer("newcomer").claim("newcomer", anHour, leaselock.WithMaxClockSkew(0))
 }
 
-// The join is held in flight while the Lease changes hands.
+// The join is held in flight while the Lease changes hands. The server orders managedFields by whole seconds,
+// so each step that moves an entry there has a second of its own.
 func TestAJoinSurvivesOurHandOversButNotAForeignHold(t *testing.T) {
 	for _, history := range []string{"ours alone", "with a queue", "labelled by another", "created by another"} {
 		for _, next := range []string{"ours", "foreign"} {
@@ -296,9 +297,12 @@ func TestAJoinSurvivesOurHandOversButNotAForeignHold(t *testing.T) {
 					e.queued("stuck")
 					stuck.tap.Set(e.hang)
 				}
+				time.Sleep(time.Second)
+				a.claim("a", anHour)
 
 				b, status := e.peer("b"), make(chan int, 1)
 				b.tap.Once("patch", func(c testenv.Call) (*http.Response, error) {
+					time.Sleep(time.Second)
 					must(t, a.unclaim("a"))
 					if next == "foreign" {
 						e.steal("other")
@@ -316,6 +320,23 @@ func TestAJoinSurvivesOurHandOversButNotAForeignHold(t *testing.T) {
 			})
 		}
 	}
+}
+
+// Our first write after another's reorders managedFields, which a join cannot tell from a foreign hold.
+func TestAJoinIsSentAgainWhenManagersChangePlaces(t *testing.T) {
+	e := onServer(t)
+	a, b := e.peer("a"), e.peer("b")
+	a.claim("a", anHour)
+	time.Sleep(time.Second)
+	e.edit(func(l *coordinationv1.Lease) { l.Labels = map[string]string{"k": "v"} })
+	b.tap.Once("patch", func(c testenv.Call) (*http.Response, error) {
+		time.Sleep(time.Second)
+		a.claim("a", anHour)
+		return c.Send()
+	})
+	e.start(e.Context(), b.lock())
+	e.queued("b")
+	equal(t, "joins", b.tap.Count("patch"), 2)
 }
 
 func TestAWaiterLeavesItsEntryUnderAForeignHold(t *testing.T) {
