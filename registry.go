@@ -83,7 +83,8 @@ func (r *Registry) Unlock(ctx context.Context, namespace, name string) error {
 
 // Rename moves owner from one name to another: it locks the old, registers the new and frees the old. If the
 // new name is someone else's, the old one is unlocked and the error satisfies apierrors.IsAlreadyExists.
-// Repeating a Rename that succeeded, or that crashed on the way, succeeds.
+// Repeating a Rename that succeeded succeeds. So does repeating one that crashed, but if that had not yet
+// registered the new name, the old one may stay locked until the TTL is up.
 //
 // It fails as [Registry.TryLock] does if the old name is locked or absent, and with [ErrNotHeld] if that is
 // someone else's.
