@@ -80,11 +80,6 @@ func stream(c testenv.Call, body io.Reader) *http.Response {
 	}
 }
 
-func neverAnswer(c testenv.Call) (*http.Response, error) {
-	<-c.Req.Context().Done()
-	return nil, c.Req.Context().Err()
-}
-
 func TestAWaiterOutlivesABrokenWatch(t *testing.T) {
 	gone := apierrors.NewResourceExpired("too old resource version")
 	for name, broken := range map[string]testenv.Hook{
@@ -96,7 +91,7 @@ func TestAWaiterOutlivesABrokenWatch(t *testing.T) {
 			event, err := json.Marshal(metav1.WatchEvent{Type: "ERROR", Object: runtime.RawExtension{Object: &status}})
 			return stream(c, bytes.NewReader(event)), err
 		},
-		"hangs": neverAnswer,
+		"hangs": testenv.Call.Swallow,
 	} {
 		t.Run(name, func(t *testing.T) {
 			e := onServer(t)
@@ -126,7 +121,7 @@ func (b lateBody) Read(p []byte) (int, error) {
 func TestAWaiterWithAUselessWatchIsNotStarved(t *testing.T) {
 	t.Parallel()
 	for name, useless := range map[string]testenv.Hook{
-		"silent": neverAnswer,
+		"silent": testenv.Call.Swallow,
 		"late": func(c testenv.Call) (*http.Response, error) {
 			resp, err := c.Send()
 			if err == nil {

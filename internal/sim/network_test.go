@@ -61,7 +61,7 @@ func (n *network) carry(c testenv.Call) (*http.Response, error) {
 	time.Sleep(n.dice.upTo(10 * time.Millisecond))
 	switch {
 	case n.isCut():
-		return swallow(c)
+		return c.Swallow()
 	case n.calm() || n.dice.below(100) >= n.faultRate:
 		return c.Send()
 	}
@@ -70,11 +70,6 @@ func (n *network) carry(c testenv.Call) (*http.Response, error) {
 		return n.breakWatch(c)
 	}
 	return n.disturb(c)
-}
-
-func swallow(c testenv.Call) (*http.Response, error) {
-	<-c.Req.Context().Done()
-	return nil, c.Req.Context().Err()
 }
 
 func (n *network) disturb(c testenv.Call) (*http.Response, error) {
@@ -87,7 +82,7 @@ func (n *network) disturb(c testenv.Call) (*http.Response, error) {
 		defer time.Sleep(n.dice.upTo(2 * time.Second))
 		return c.Send()
 	case 2:
-		return swallow(c)
+		return c.Swallow()
 	case 3:
 		c.Land()
 		return nil, syscall.ECONNRESET
@@ -120,7 +115,7 @@ func (n *network) breakWatch(c testenv.Call) (*http.Response, error) {
 	case 0:
 		return c.Fail(apierrors.NewResourceExpired("too old"))
 	case 1:
-		return swallow(c)
+		return c.Swallow()
 	}
 	resp, err := c.Send()
 	if err == nil { // It ends early, most likely within an event.

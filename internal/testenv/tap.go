@@ -32,6 +32,12 @@ func (c Call) Land() {
 	}
 }
 
+// Swallow neither passes the request on nor answers it, and returns once its sender has given up.
+func (c Call) Swallow() (*http.Response, error) {
+	<-c.Req.Context().Done()
+	return nil, c.Req.Context().Err()
+}
+
 func (c Call) send(ctx context.Context) (*http.Response, error) {
 	req := c.Req.Clone(ctx)
 	if c.Body != nil {
