@@ -1,12 +1,18 @@
 package leaselock
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/leaselock/leaselock/internal/chance"
+	"github.com/leaselock/leaselock/internal/queue"
 	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/txn"
 )
 
 // Claim gives the Lease to a named holder, such as a Machine, across reconciles and restarts. It takes a
@@ -14,9 +20,9 @@ import (
 // Nothing renews it in between, so call again within [Status.RenewAfter].
 //
 // The call must have [WithTTL] or [WithoutExpiry]. Renewal never shortens a Claim and keeps its acquire time,
-// but a Claim that has lapsed starts anew.
+// but a Claim that has lapsed starts anew. With [WithLimit] it is a share, and the Status describes that share.
 //
-// Claim does not wait. It fails with a [*HeldError] if a Lock or another holder has the Lease, and with
+// Claim does not wait, but inside a [Waitlist] it keeps a place in line. It fails with a [*HeldError] if a Lock or another holder has the Lease, and with
 // [ErrOverdue], without renewing, once the Claim is older than [WithMaxHold]. With those errors the Status
 // still describes the Lease. After any other error the Claim may have landed, and repeating it is safe.
 func (c *Client) Claim(ctx context.Context, key types.NamespacedName, holder string, opts ...Option) (Status, error) {
@@ -31,139 +37,175 @@ func (c *Client) Extend(ctx context.Context, key types.NamespacedName, holder st
 	return s, failureOn("extend", s.Key, err)
 }
 
-func (c *Client) claim(ctx context.Context, p place, key types.NamespacedName, holder string, opts []Option) (Status, error) {
-	t, err := c.claimTarget(p, key, holder, opts)
+func (c *Client) claim(ctx context.Context, at site, key types.NamespacedName, holder string, opts []Option) (Status, error) {
+	s, key, err := c.claimSettings(at, key, holder, opts)
 	if err == nil {
-		err = t.settleClaimTTL()
+		s, err = s.withClaimTTL()
 	}
 	if err != nil {
 		return unknownStatus(key), err
 	}
-	hold := record.Hold{Kind: record.Claim, Holder: holder, TTL: t.ttl, Meta: t.meta}
-	took := false
-	v, err := t.exchange(requestTimeout).run(ctx, t.recall(), func(v view) (*record.Write, error) {
-		now := t.now()
-		own := v.ClaimedBy(holder)
-		switch {
-		case own && t.untilLapsed(v, now) > 0:
-			return t.renewClaim(v, hold, now)
-		case p == atExtend && own && t.untilOverdue(v, now) <= 0:
-			return nil, fmt.Errorf("%w by %q: its Claim has lapsed, and was %w", ErrNotHeld, holder, ErrOverdue)
-		case p == atExtend:
-			return nil, fmt.Errorf("%w by %q", ErrNotHeld, holder)
-		case !own && t.untilExpired(v) > 0:
-			if err := t.checkHolderGone(ctx, v); err != nil {
-				return nil, err
-			}
-		}
-		took = true
-		return v.Take(hold, t.now().Stamp), nil
-	})
-	c.metrics.asked(ctx, record.Claim, took, err)
-	return t.status(v), err
+	cl := &claimer{
+		lease: c.lease(key, s), extendOnly: at == atExtend,
+		renewBelow: s.renewBelow, maxHold: s.maxHold, holderGone: s.holderGone,
+		hold: record.Hold{
+			Kind: record.Claim, Holder: holder, Nonce: chance.From(ctx).Nonce(),
+			TTL: s.ttl, Limit: s.limit, Reason: s.reason, Meta: s.meta,
+		},
+	}
+	if v := visitIn(ctx); v == nil || cl.extendOnly {
+		err = cl.run(ctx)
+	} else {
+		s.identity, s.reason = cmp.Or(s.identity, "leaselock"), ""
+		standIn := &Lock{client: c, key: key, settings: s}
+		err = v.ask(ctx, []*Lock{standIn}, true, func(kept turns) error {
+			cl.inTurn, cl.othersWait = true, c.lines.Busy(key)
+			return kept.lend(standIn.id(), func(turn *record.Hold, displaced []record.Holding) (bool, error) {
+				cl.turn = turn
+				err := cl.run(ctx)
+				cl.displaced = append(cl.displaced, displaced...)
+				return err == nil && cl.took, err
+			})
+		})
+	}
+
+	observer := c.observer(key, s)
+	observer.Asked(record.Claim, outcome(ctx, cl.took, err))
+	if err == nil {
+		observer.TookOver(ctx, cl.view.Record, holder, cl.displaced)
+	}
+	if own, ok := cl.view.Find(cl.hold); ok && cl.view.Source >= txn.Observed {
+		return vacantStatus(cl.view).of(cl.view, own, s.maxHold), err
+	}
+	return leaseStatus(key, cl.view, s.maxHold), err
 }
 
-func (c *Client) claimTarget(p place, key types.NamespacedName, holder string, opts []Option) (*target, error) {
-	if problem := checkText("the holder", holder, maxHolder); problem != "" {
-		return nil, invalid(problem)
-	}
+func (c *Client) claimSettings(at site, key types.NamespacedName, holder string, opts []Option) (settings, types.NamespacedName, error) {
 	defaults := c.defaults
+	if problem := checkText("the holder", holder, maxHolder); problem != "" {
+		return defaults, key, invalid(problem)
+	}
 	defaults.ttl = 0 // A default would let a long Claim lapse unseen.
-	return c.target(defaults, p, key, opts)
+	return defaults.forKey(at, key, opts)
 }
 
-func (t *target) settleClaimTTL() error {
-	if t.noExpiry == (t.ttl > 0) {
-		return invalid("say how long the Claim lasts: pass one of WithTTL and WithoutExpiry in this call")
+func (s settings) withClaimTTL() (settings, error) {
+	if s.noExpiry == (s.ttl > 0) {
+		return s, invalid("say how long the Claim lasts: pass one of WithTTL and WithoutExpiry in this call")
 	}
-	if t.noExpiry {
-		t.ttl = record.MaxTTL
+	if s.noExpiry {
+		s.ttl = record.MaxTTL
 	}
-	return t.checkRenewBelow()
+	return s, s.checkRenewBelow()
 }
 
-// renewClaim decides about the holder's own live Claim.
-func (t *target) renewClaim(v view, hold record.Hold, now record.Now) (*record.Write, error) {
-	if t.untilOverdue(v, now) <= 0 {
-		return nil, fmt.Errorf("%w: %q has had it for more than %v, and should unclaim it", ErrOverdue, hold.Holder, t.maxHold)
+// A claimer is one call of Claim or Extend.
+type claimer struct {
+	lease               txn.Lease
+	hold                record.Hold
+	extendOnly          bool
+	renewBelow, maxHold time.Duration
+	holderGone          func(context.Context, Status) (bool, error)
+
+	// These are set inside a Waitlist.
+	inTurn, othersWait bool
+	turn               *record.Hold // the Lock that has been kept for it
+
+	view      txn.View
+	took      bool // its last write began a Claim, and did not renew one
+	displaced []record.Holding
+}
+
+func (cl *claimer) run(ctx context.Context) error {
+	res, err := cl.lease.Run(ctx, txn.Brief(), cl.lease.Recall(), func(v txn.View, _ txn.Facts) (*record.Write, error) {
+		return cl.decide(ctx, v)
+	})
+	cl.view, cl.displaced = res.View, res.Displaced
+	if errors.Is(err, txn.ErrAltered) && cl.took {
+		_, _ = unclaim(ctx, cl.lease, cl.hold.Holder) // If this fails too, what was stored expires.
+		cl.view = cl.view.Stale()
 	}
-	left := t.untilLapsed(v, now)
-	longEnough := t.renewBelow > 0 && left > t.renewBelow && (!t.noExpiry || left == record.Forever)
-	if longEnough && v.Complete(t.meta) {
+	return err
+}
+
+func (cl *claimer) decide(ctx context.Context, v txn.View) (*record.Write, error) {
+	r, holder := v.Reading, cl.hold.Holder
+	own, mine := v.Find(cl.hold)
+	switch {
+	case v.Terminating && cl.extendOnly:
+		return nil, fmt.Errorf("%w by %q: the Lease is being deleted", ErrNotHeld, holder)
+	case v.Terminating:
+	case mine && v.UntilLapsed(own) > 0:
+		return cl.renew(v, own)
+	case cl.extendOnly && mine && untilOverdue(own, v.Now, cl.maxHold) <= 0:
+		return nil, fmt.Errorf("%w by %q: its Claim has lapsed, and was %w", ErrNotHeld, holder, ErrOverdue)
+	case cl.extendOnly:
+		return nil, fmt.Errorf("%w by %q", ErrNotHeld, holder)
+	case mine:
+		r = r.Ending(own)
+	}
+	step, err := cl.admit(ctx, v, r)
+	if cl.took = step.Action == queue.Take; err == nil && !cl.took {
+		err = refusal(v.Key, step.Blocker)
+	}
+	return step.Write, err
+}
+
+// admit decides whether a new Claim may begin. r is v, with any lapsed Claim of the holder's counted as ended.
+func (cl *claimer) admit(ctx context.Context, v txn.View, r record.Reading) (queue.Step, error) {
+	if cl.turn != nil {
+		if kept, ok := r.Find(*cl.turn); ok {
+			return queue.TakeTurn(r.Ending(kept), cl.hold)
+		}
+	}
+	if r.UntilAdmitted(cl.hold.Limit) <= 0 {
+		if cl.othersWait {
+			return queue.Step{Blocker: record.Blocker{Name: "an earlier request"}}, nil
+		}
+		return queue.Try(r, cl.hold, cl.inTurn)
+	}
+	// No waiting Lock can take over from a holder that is gone, so a takeover overtakes nobody.
+	var replaced []record.Holding
+	for _, h := range v.Holdings {
+		named := h.Kind == record.Claim || h.Kind == record.Foreign && !v.Shared() && !v.IsName()
+		if cl.holderGone == nil || v.Source == txn.Remembered || v.Terminating || !named || r.UntilExpired(h) <= 0 {
+			continue
+		}
+		gone, err := cl.holderGone(ctx, vacantStatus(v).of(v, h, cl.maxHold))
+		if err != nil {
+			return queue.Step{}, fmt.Errorf("check whether %q is gone: %w", h.Holder, err)
+		}
+		if gone {
+			r, replaced = r.Ending(h), append(replaced, h)
+		}
+		if r.UntilAdmitted(cl.hold.Limit) <= 0 {
+			break
+		}
+	}
+	r.Now = cl.lease.Store.Now() // The caller's function may have taken a while.
+	step, err := queue.TakeTurn(r, cl.hold)
+	if step.Action == queue.Take {
+		step.Write.Displaced = append(replaced, step.Write.Displaced...)
+	}
+	return step, err
+}
+
+// renew decides about the holder's own live Claim.
+func (cl *claimer) renew(v txn.View, own record.Holding) (*record.Write, error) {
+	hold, left := cl.hold, v.UntilLapsed(own)
+	switch {
+	case own.Limit != record.Exclusive && hold.Limit == record.Exclusive:
+		return nil, invalid(fmt.Sprintf("%q has a share of this key: pass WithLimit to renew it, or unclaim it first", hold.Holder))
+	case untilOverdue(own, v.Now, cl.maxHold) <= 0:
+		return nil, fmt.Errorf("%w: %q has had it for more than %v, and should unclaim it", ErrOverdue, hold.Holder, cl.maxHold)
+	}
+	longEnough := cl.renewBelow > 0 && left > cl.renewBelow && (hold.TTL < record.MaxTTL || left == record.Forever)
+	sameLimit := own.Limit == record.Exclusive || own.Limit == max(hold.Limit, own.Slot+1)
+	if longEnough && sameLimit && !v.Now.Disputed && v.Complete(hold) {
 		return nil, nil
 	}
 	if v.Spec.LeaseDurationSeconds != nil {
 		hold.TTL = max(hold.TTL, left)
 	}
-	return v.Renew(hold, now.Stamp), nil
-}
-
-// checkHolderGone returns nil if WithTakeoverIf says that another's live hold may be replaced.
-func (t *target) checkHolderGone(ctx context.Context, v view) error {
-	if t.holderGone == nil || v.source == remembered || v.Kind() == record.Lock {
-		return t.heldError(v)
-	}
-	gone, err := t.holderGone(ctx, t.status(v))
-	switch {
-	case err != nil:
-		return fmt.Errorf("check whether %q is gone: %w", v.Holder(), err)
-	case !gone:
-		return t.heldError(v)
-	}
-	return nil
-}
-
-// Unclaim ends holder's Claim. It returns nil if the Lease is absent or free. If it is someone else's,
-// Unclaim leaves it alone and returns a [*HeldError].
-func (c *Client) Unclaim(ctx context.Context, key types.NamespacedName, holder string, opts ...Option) error {
-	t, err := c.claimTarget(atUnclaim, key, holder, opts)
-	if err != nil {
-		return failureOn("unclaim", key, err)
-	}
-	x, start := t.exchange(requestTimeout), t.now().Stamp
-	var tried view
-	v, err := x.run(ctx, t.recall(), func(v view) (*record.Write, error) {
-		switch {
-		case v.Free():
-			return nil, nil
-		case x.unsure && !v.SameAcquisition(tried.Record) && (tried.source != remembered || !v.Acquired().Before(start)):
-			return nil, nil // The reply was lost, and this hold began since. It is not ours to end.
-		case !v.ClaimedBy(holder):
-			return nil, t.heldError(v)
-		}
-		if !tried.Exists || !v.SameAcquisition(tried.Record) {
-			tried = v
-		}
-		return v.Unclaim(t.now().Stamp), nil
-	})
-	if err == nil {
-		err = x.tidy(ctx, v)
-	}
-	return failureOn("unclaim", t.key, err)
-}
-
-// ForceRelease ends the acquisition that seen shows, whoever holds it and however often it has been renewed
-// since. If that acquisition has already ended, it returns nil and leaves any later one alone.
-//
-// The holder is not told: another can enter while it still works, until its next renewal fails.
-func (c *Client) ForceRelease(ctx context.Context, seen Status, opts ...Option) error {
-	if seen.seen == nil {
-		return failureOn("force release", seen.Key, invalid("the Status shows no Lease: pass one that Inspect returned"))
-	}
-	judged := *seen.seen
-	t, err := c.target(c.defaults, atForceRelease, judged.Key, opts)
-	if err != nil {
-		return failureOn("force release", judged.Key, err)
-	}
-	x := t.exchange(requestTimeout)
-	v, err := x.run(ctx, view{Record: judged, source: remembered}, func(v view) (*record.Write, error) {
-		if v.Free() || !v.SameAcquisition(judged) {
-			return nil, nil
-		}
-		return v.Evict(t.now().Stamp), nil
-	})
-	if err == nil {
-		err = x.tidy(ctx, v)
-	}
-	return failureOn("force release", t.key, err)
+	return v.Renew(own, hold, v.Now)
 }

@@ -1,7 +1,6 @@
 package leaselock
 
 import (
-	"context"
 	"fmt"
 	"log/slog"
 	"os"
@@ -12,7 +11,11 @@ import (
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/leaselock/leaselock/internal/acquire"
+	"github.com/leaselock/leaselock/internal/observe"
 	"github.com/leaselock/leaselock/internal/store"
+	"github.com/leaselock/leaselock/internal/testhook"
+	"github.com/leaselock/leaselock/internal/txn"
 )
 
 // A Client takes Locks and Claims in one cluster. Make one and share it: it is safe for concurrent use, its
@@ -20,14 +23,16 @@ import (
 type Client struct {
 	store    *store.Store
 	defaults settings
-	memory   *memory
-	lines    lines
-	metrics  *metrics // nil without WithMetrics
+	memory   *txn.Memory
+	lines    acquire.Lines
+	metrics  *observe.Metrics // nil without WithMetrics
+	tracker  testhook.Tracker // nil outside leaselocktest
+	health   health
 }
 
 // NewForConfig returns a Client with an API client of its own, and is the constructor to prefer. Its
-// renewals never wait behind a rate limiter, and it judges expiry by the API server's clock, so a wrong
-// local clock does no harm. It ignores cfg's rate limit and time-out, and does not change cfg.
+// renewals never wait behind a rate limiter, and it leaves a connection that has gone silent for a new one.
+// It ignores cfg's rate limit and time-out, speaks protobuf unless cfg asks for JSON, and does not change cfg.
 func NewForConfig(cfg *rest.Config, opts ...Option) (*Client, error) {
 	if cfg == nil {
 		return nil, failure("new client", invalid("the config is nil: pass one, such as a manager's GetConfig()"))
@@ -42,24 +47,30 @@ func NewForConfig(cfg *rest.Config, opts ...Option) (*Client, error) {
 // New returns a Client over a controller-runtime client: a manager's, a direct one, or the fake. It reads
 // past a manager's cache and starts no informer. Waiters poll unless c is a [client.WithWatch].
 //
-// The Client shares c's rate limiter, and assumes that the local clock is within [WithMaxClockSkew] of the
-// API server's. If c wraps a client that caches Unstructured objects, exempt Leases from that cache.
+// The Client shares c's rate limiter and connection. If c makes dry runs, every write fails. If c caches
+// Unstructured objects, [Client.List] and [Client.Prune] read that cache.
 func New(c client.Client, opts ...Option) (*Client, error) {
 	if isNil(c) {
 		return nil, failure("new client", invalid("the client is nil: pass one, such as a manager's GetClient()"))
+	}
+	if g, ok := c.(*guard); ok && g.err == nil {
+		c = g.Client // A lost hold must still be released.
 	}
 	return newClient(store.ForClient(c), opts)
 }
 
 // NewForClientset returns a Client over the CoordinationV1() of a client-go clientset, real or fake.
 //
-// The Client shares c's rate limiter, and assumes that the local clock is within [WithMaxClockSkew] of the
-// API server's.
+// The Client shares c's rate limiter and connection.
 func NewForClientset(c coordinationv1client.LeasesGetter, opts ...Option) (*Client, error) {
 	if isNil(c) {
 		return nil, failure("new client", invalid("the clientset is nil: pass a clientset's CoordinationV1()"))
 	}
-	return newClient(store.ForClientset(c), opts)
+	locks, err := newClient(store.ForClientset(c), opts)
+	if err == nil {
+		locks.tracker, _ = c.(testhook.Tracker)
+	}
+	return locks, err
 }
 
 func newClient(s *store.Store, opts []Option) (*Client, error) {
@@ -70,38 +81,24 @@ func newClient(s *store.Store, opts []Option) (*Client, error) {
 		ttl:      defaultTTL,
 		skew:     defaultSkew,
 	}.with(atClient, opts)
-	c := &Client{store: s, defaults: defaults, memory: newMemory()}
-	if err == nil && defaults.registerer != nil {
-		c.metrics, err = registerMetrics(defaults.registerer)
-	}
 	if err != nil {
 		return nil, failure("new client", err)
+	}
+	c := &Client{store: s, defaults: defaults, memory: txn.NewMemory()}
+	if defaults.registerer != nil {
+		if c.metrics, err = observe.Register(defaults.registerer); err != nil {
+			return nil, failure("new client",
+				fmt.Errorf("%w: WithMetrics: use a Registerer that has no other leaselock_ metrics: %w", ErrInvalid, err))
+		}
 	}
 	return c, nil
 }
 
-// target is one Lease, with the settings of the call or Lock that deals with it.
-type target struct {
-	settings
-	client *Client
-	key    types.NamespacedName
+// lease returns the engine's way to the Lease named by key, which must be resolved.
+func (c *Client) lease(key types.NamespacedName, s settings) txn.Lease {
+	return txn.Lease{Store: c.store, Memory: c.memory, Key: key, Skew: s.skew}
 }
 
-func (c *Client) target(defaults settings, p place, key types.NamespacedName, opts []Option) (*target, error) {
-	s, err := defaults.with(p, opts)
-	if err != nil {
-		return nil, err
-	}
-	if key, err = s.resolve(key); err != nil {
-		return nil, err
-	}
-	return &target{settings: s, client: c, key: key}, nil
-}
-
-func (t *target) log(ctx context.Context) logr.Logger {
-	logger, err := logr.FromContext(ctx)
-	if err != nil {
-		logger = t.logger
-	}
-	return logger.WithValues("lease", t.key.String())
+func (c *Client) observer(key types.NamespacedName, s settings) observe.Observer {
+	return observe.Observer{Key: key, Logger: s.logger, Metrics: c.metrics, Events: s.events}
 }

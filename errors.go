@@ -7,6 +7,11 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/leaselock/leaselock/internal/observe"
+	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/session"
+	"github.com/leaselock/leaselock/internal/store"
 )
 
 // Match these with errors.Is. An error from the API server stays in the chain, so apierrors.IsForbidden and
@@ -19,8 +24,8 @@ var (
 	// ErrLost means that a hold ended before its release, so others may have entered since.
 	ErrLost = errors.New("lock lost")
 	// ErrOverdue means that a hold has lasted longer than [WithMaxHold] allows.
-	ErrOverdue = errors.New("held for too long")
-	// ErrInvalid means that an argument or option is wrong. No request was made.
+	ErrOverdue = session.ErrOverdue
+	// ErrInvalid means that an argument or option is wrong. Nothing was written.
 	ErrInvalid = errors.New("invalid input")
 )
 
@@ -30,11 +35,14 @@ var (
 type HeldError struct {
 	// Key names the Lease. It is empty for a label lease.
 	Key types.NamespacedName
-	// Holder is the holder's name. For a Lock that is its identity, without the random part.
+	// Holder is the holder's name. For a Lock that is its identity, without the random part. Among
+	// shares it is one of theirs.
 	Holder string
 	// RetryAfter is the time until the hold could expire, kept between 100 ms and 1 min so that it can
 	// serve as a RequeueAfter.
 	RetryAfter time.Duration
+	// Reason is what the holder gave to [WithReason]. It is not part of the error's text.
+	Reason string
 }
 
 // Error names the holder.
@@ -52,34 +60,64 @@ func heldBy(key types.NamespacedName, holder string, left time.Duration) *HeldEr
 	return &HeldError{Key: key, Holder: holder, RetryAfter: clamp(left, minAdvice, maxRetryAfter)}
 }
 
+// refusal returns the error for being kept out by b.
+func refusal(key types.NamespacedName, b record.Blocker) error {
+	held := heldBy(key, b.Name, b.Left)
+	held.Reason = b.Reason
+	if b.Terminating {
+		return fmt.Errorf("the Lease is being deleted, and cannot be used until its finalizers are removed: %w", held)
+	}
+	return held
+}
+
+// outcome sorts the end of a call that asked for a hold, for the metrics.
+func outcome(ctx context.Context, fresh bool, err error) observe.Outcome {
+	switch {
+	case err == nil && fresh:
+		return observe.Acquired
+	case err == nil:
+		return observe.Renewed
+	case errors.Is(err, ctx.Err()):
+		return observe.GaveUp
+	case errors.Is(err, ErrHeld):
+		return observe.Held
+	}
+	return observe.Failed
+}
+
 func clamp(d, lowest, highest time.Duration) time.Duration { return min(max(d, lowest), highest) }
 
 func invalid(problem string) error { return fmt.Errorf("%w: %s", ErrInvalid, problem) }
 
-// failure is the form in which every error leaves the package. It returns nil for nil.
-func failure(action string, err error) error {
+// wrap gives an error the form in which it leaves the package. It returns nil for nil.
+func wrap(action string, err error) error {
 	if err == nil {
 		return nil
 	}
 	return fmt.Errorf("leaselock: %s: %w", action, err)
 }
 
-// failureOn is failure for an action on one Lease.
-func failureOn(action string, key types.NamespacedName, err error) error {
+// wrapOn is wrap for an action on one Lease.
+func wrapOn(action string, key types.NamespacedName, err error) error {
 	if err == nil {
 		return nil
 	}
-	return failure(action+" "+key.String(), err)
+	return wrap(action+" "+key.String(), err)
 }
 
-// interrupted returns the error of an ended context, with its cause and with what was in the way, if anything.
-func interrupted(ctx context.Context, obstacle error) error {
-	err := ctx.Err()
-	if cause := context.Cause(ctx); !errors.Is(err, cause) {
-		err = fmt.Errorf("%w: %w", err, cause)
+// raise returns err, unless the caller's client panicked. Then it panics in its turn: by now everything has
+// been cleaned up, and this is the caller's goroutine.
+func raise(err error) error {
+	if panicked := (*store.Panic)(nil); errors.As(err, &panicked) {
+		panic(panicked.Value)
 	}
-	if obstacle == nil {
-		return err
-	}
-	return fmt.Errorf("%w: %w", err, obstacle)
+	return err
+}
+
+// failure is the last step of a public function that returns err.
+func failure(action string, err error) error { return raise(wrap(action, err)) }
+
+// failureOn is failure for an action on one Lease.
+func failureOn(action string, key types.NamespacedName, err error) error {
+	return raise(wrapOn(action, key, err))
 }

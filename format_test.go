@@ -16,24 +16,24 @@ import (
 	"github.com/leaselock/leaselock"
 )
 
-// The files in testdata/format-1 are what released versions have stored. Never change them: a new format
-// gets a folder of its own, and these must still be read.
+// The files in testdata are what released versions have stored. Never change them: a new format gets a folder
+// of its own, and these must still be read. A folder has only the records that its format changed.
 
 func golden(t *testing.T, name string) string {
 	t.Helper()
-	data, err := os.ReadFile("testdata/format-1/" + name)
+	data, err := os.ReadFile("testdata/" + name)
 	must(t, err)
 	return strings.TrimSpace(string(data))
 }
 
-var nonces, slotNumbers = regexp.MustCompile(`([_:])[0-9a-f]{16}"`), regexp.MustCompile(`queue-\d\d`)
+var nonces, slotNumbers = regexp.MustCompile(`([_:]g?)[0-9a-f]{16}([" \\])`), regexp.MustCompile(`queue-\d\d`)
 
 // stores compares the stored Lease with a golden file, but for what is random.
 func (e *env) stores(name string) {
 	e.Helper()
 	data, err := json.MarshalIndent(e.lease(), "", "  ")
 	must(e.T, err)
-	got := slotNumbers.ReplaceAllString(nonces.ReplaceAllString(string(data), `${1}0123456789abcdef"`), "queue-07")
+	got := slotNumbers.ReplaceAllString(nonces.ReplaceAllString(string(data), `${1}0123456789abcdef${2}`), "queue-07")
 	want := &coordinationv1.Lease{}
 	must(e.T, json.Unmarshal([]byte(golden(e.T, name+".json")), want))
 	data, err = json.MarshalIndent(want, "", "  ")
@@ -44,23 +44,39 @@ func (e *env) stores(name string) {
 func TestWhatIsStored(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		e := fakes["SimpleClientset"](t)
-		a, b := e.peer("node-a").lock(), e.peer("node-b").lock()
+		a, b := e.peer("node-a").lock(leaselock.WithReason("upgrade")), e.peer("node-b").lock()
 		held := e.acquire(e.Context(), a)
 		waiter := e.start(e.Context(), b)
 		synctest.Wait()
-		e.stores("lock")
+		e.stores("format-2/lock")
 		must(t, a.Release(held))
 		must(t, b.Release(e.granted(waiter)))
-		e.stores("free")
+		e.stores("format-2/free")
 		e.peer("a").claim("machine-0", leaselock.WithoutExpiry())
-		e.stores("claim")
+		e.stores("format-2/claim")
+
+		// A holder hands over only to a waiter that it has seen. Here that one has died, so the hand-over stands.
+		handed := e.at("handed")
+		first := handed.peer("node-a").lock()
+		held = e.acquire(e.Context(), first)
+		handed.edit(func(l *coordinationv1.Lease) {
+			l.Annotations["leaselock/queue-07"] = "946684800000000 node-b_0123456789abcdef 946684800000000 30 0"
+		})
+		must(t, first.Renew(held))
+		must(t, first.Release(held))
+		handed.stores("format-2/handed")
+
+		shares := e.at("shares")
+		e.acquire(e.Context(), shares.peer("node-a").reader(leaselock.WithReason("backup")))
+		shares.peer("a").claim("machine-0", anHour, leaselock.WithLimit(2))
+		shares.stores("format-2/shares")
 
 		r, err := e.peer("a").NewRegistry("my-type")
 		must(t, err)
 		must(t, r.Register(e.Context(), "default", "the-name", app1))
-		e.at(theNameLease).stores("name")
+		e.at(theNameLease).stores("format-1/name")
 		must(t, r.TryLock(e.Context(), "default", "the-name"))
-		e.at(theNameLease).stores("name-locked")
+		e.at(theNameLease).stores("format-1/name-locked")
 
 		l, err := leaselock.NewLabelLease("east", anHour)
 		must(t, err)
@@ -74,7 +90,10 @@ func TestWhatIsStored(t *testing.T) {
 func TestWhatWasStoredIsRead(t *testing.T) {
 	everywhere(t, func(e *env) {
 		for name, want := range map[string]string{
-			"lock": "node-a [node-b]", "free": " []", "claim": "machine-0 []", "name": "none []", "name-locked": "locked []",
+			"format-1/lock": "node-a [node-b]", "format-1/free": " []", "format-1/claim": "machine-0 []",
+			"format-1/name": "none []", "format-1/name-locked": "locked []",
+			"format-2/lock": "node-a [node-b]upgrade", "format-2/free": " []", "format-2/claim": "machine-0 []",
+			"format-2/handed": "node-b []", "format-2/shares": "leaselock-shares [] node-a:0/64:backup machine-0:1/2:",
 		} {
 			lease := &coordinationv1.Lease{}
 			must(e.T, json.Unmarshal([]byte(golden(e.T, name+".json")), lease))
@@ -83,9 +102,13 @@ func TestWhatWasStoredIsRead(t *testing.T) {
 			must(e.T, err)
 			a := e.at(lease.Name).peer("a")
 			s := a.inspect()
-			equal(e.T, name, fmt.Sprint(s.Holder, " ", s.Waiters), want)
-			if s.Holder != "" {
-				e.busy(a.lock(), s.Holder)
+			got, blocker := fmt.Sprint(s.Holder, " ", s.Waiters, s.Reason), s.Holder
+			for _, share := range s.Shares {
+				got, blocker = got+fmt.Sprintf(" %s:%d/%d:%s", share.Holder, share.Slot, share.Limit, share.Reason), s.Shares[0].Holder
+			}
+			equal(e.T, name, got, want)
+			if blocker != "" {
+				e.busy(a.lock(), blocker)
 			}
 			if lease.Name == theNameLease {
 				r, err := a.NewRegistry("my-type")
@@ -103,7 +126,7 @@ func TestSafeNameIsStoredFormat(t *testing.T) {
 	for _, parts := range [][]string{{}, {"Router-A"}, {"a", "b"}, {"池"}, {strings.Repeat("long/", 60)}} {
 		names = append(names, leaselock.SafeName(parts...))
 	}
-	equal(t, "names", strings.Join(names, "\n"), golden(t, "safe-names.txt"))
+	equal(t, "names", strings.Join(names, "\n"), golden(t, "format-1/safe-names.txt"))
 }
 
 func TestFieldManagersAreStoredFormat(t *testing.T) {

@@ -223,6 +223,20 @@ func (p *peer) lockOn(name string, opts ...leaselock.Option) *leaselock.Lock {
 	return l
 }
 
+func (p *peer) reader(opts ...leaselock.Option) *leaselock.Lock {
+	p.e.Helper()
+	l, err := p.NewReadLock(p.e.key, opts...)
+	must(p.e.T, err)
+	return l
+}
+
+func (p *peer) semaphore(limit int, opts ...leaselock.Option) *leaselock.Lock {
+	p.e.Helper()
+	l, err := p.NewSemaphore(p.e.key, limit, opts...)
+	must(p.e.T, err)
+	return l
+}
+
 // acquire fails the test unless l is granted within a minute. The hold is released when the test ends.
 func (e *env) acquire(ctx context.Context, l *leaselock.Lock) context.Context {
 	e.Helper()

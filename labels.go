@@ -4,12 +4,12 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"maps"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/txn"
 )
 
 // A LabelLease is one holder's way to lease resources that have only labels to keep a lease in, inside
@@ -130,27 +130,20 @@ func editLabels(ctx context.Context, store LabelStore, edit func(map[string]stri
 	if isNil(store) {
 		return nil, invalid("the LabelStore is nil: pass one, such as ObjectLabels returns")
 	}
-	retry := retrier{longest: time.Second}
-	for {
+	var labels map[string]string
+	err := txn.UntilWon(ctx, func() (bool, error) {
 		stored, version, err := store.Labels(ctx)
 		if err != nil {
-			return nil, err
+			return false, err
 		}
-		labels := map[string]string{}
-		maps.Copy(labels, stored)
-		done := true
-		changed, err := edit(labels)
-		if changed {
-			done, err = store.SwapLabels(ctx, version, labels)
+		labels = record.Merge(stored, nil)
+		if changed, err := edit(labels); !changed {
+			return true, err
 		}
-		if err == nil && !done {
-			err = retry.afterRace(ctx)
-		}
-		if err != nil {
-			return nil, err
-		}
-		if done {
-			return labels, nil
-		}
+		return store.SwapLabels(ctx, version, labels)
+	})
+	if err != nil {
+		return nil, err
 	}
+	return labels, nil
 }

@@ -2,10 +2,10 @@ package leaselock
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -50,11 +50,7 @@ func (o objectLabels) Labels(ctx context.Context) (map[string]string, string, er
 }
 
 func (o objectLabels) SwapLabels(ctx context.Context, version string, labels map[string]string) (bool, error) {
-	body, err := json.Marshal(record.ReplaceLabels(version, labels))
-	if err != nil {
-		return false, err
-	}
-	err = o.client.Patch(ctx, store.Stub(o.kind, o.key), client.RawPatch(types.JSONPatchType, body))
+	err := store.PatchLive(ctx, o.client, store.Stub(o.kind, o.key), record.ReplaceLabels(version, labels), metav1.PatchOptions{})
 	if err != nil && (store.FailedTest(err) || apierrors.IsConflict(err)) {
 		return false, nil
 	}

@@ -6,11 +6,11 @@ import (
 	"iter"
 	"time"
 
-	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/txn"
 )
 
 const pageSize = 500
@@ -18,9 +18,13 @@ const pageSize = 500
 // List yields the Status of each Lease that this library created in namespace and that selector matches.
 // Those have the label app.kubernetes.io/managed-by=leaselock. An empty namespace means the Client's, and a
 // nil selector matches all. List reads a page at a time as the loop goes on, and an error is its last item.
+//
+// List never spans namespaces: [metav1.NamespaceAll] is the empty string, and so means the Client's too.
 func (c *Client) List(ctx context.Context, namespace string, selector labels.Selector) iter.Seq2[Status, error] {
 	return func(yield func(Status, error) bool) {
-		err := c.walk(ctx, namespace, selector, func(t *target, v view) (bool, error) { return yield(t.status(v), nil), nil })
+		err := c.walk(ctx, namespace, selector, func(_ txn.Lease, v txn.View) (bool, error) {
+			return yield(leaseStatus(v.Key, v, c.defaults.maxHold), nil), nil
+		})
 		if err != nil {
 			yield(Status{}, failure("list", err))
 		}
@@ -35,9 +39,9 @@ func (c *Client) Prune(ctx context.Context, namespace string, selector labels.Se
 		return 0, failure("prune", invalid(fmt.Sprintf("the idle time %v is negative: use zero or more", idle)))
 	}
 	pruned := 0
-	err := c.walk(ctx, namespace, selector, func(t *target, v view) (bool, error) {
-		deleted, err := t.exchange(requestTimeout).deleteIf(ctx, v, func(v view) bool {
-			return v.Abandoned(idle, t.now(), t.skew) && (selector == nil || selector.Matches(labels.Set(v.Labels)))
+	err := c.walk(ctx, namespace, selector, func(lease txn.Lease, v txn.View) (bool, error) {
+		deleted, _, err := lease.DeleteIf(ctx, v, func(v txn.View) bool {
+			return v.Idle(idle) && (selector == nil || selector.Matches(labels.Set(v.Labels)))
 		})
 		if deleted {
 			pruned++
@@ -48,7 +52,7 @@ func (c *Client) Prune(ctx context.Context, namespace string, selector labels.Se
 }
 
 // walk visits our Leases until visit returns false. It leaves the Client's memory to the keys in use.
-func (c *Client) walk(ctx context.Context, namespace string, selector labels.Selector, visit func(*target, view) (bool, error)) error {
+func (c *Client) walk(ctx context.Context, namespace string, selector labels.Selector, visit func(txn.Lease, txn.View) (bool, error)) error {
 	namespace, err := c.defaults.resolveNamespace(namespace)
 	if err != nil {
 		return err
@@ -66,16 +70,14 @@ func (c *Client) walk(ctx context.Context, namespace string, selector labels.Sel
 		return fmt.Errorf("%w: correct the selector: %w", ErrInvalid, err)
 	}
 	for {
-		page, err := fetch(ctx, requestTimeout, &retrier{longest: requestTimeout / 2},
-			func(ctx context.Context) (*coordinationv1.LeaseList, error) {
-				return c.store.List(ctx, namespace, opts)
-			})
+		page, err := txn.List(ctx, c.store, namespace, opts)
 		if err != nil {
 			return err
 		}
 		for i := range page.Items {
-			v := view{Record: record.Parse(&page.Items[i]), source: observed, since: time.Now()}
-			if more, err := visit(&target{settings: c.defaults, client: c, key: v.Key}, v); !more {
+			r := record.Parse(&page.Items[i])
+			lease, v := c.lease(r.Key, c.defaults), txn.View{Reading: record.Reading{Record: r}, Source: txn.Observed}
+			if more, err := visit(lease, lease.AtPresent(v)); !more {
 				return err
 			}
 		}

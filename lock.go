@@ -9,7 +9,11 @@ import (
 	"golang.org/x/sync/semaphore"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/leaselock/leaselock/internal/acquire"
+	"github.com/leaselock/leaselock/internal/chance"
+	"github.com/leaselock/leaselock/internal/observe"
 	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/txn"
 )
 
 // A Locker is a reentrant lock whose holds travel in contexts. [*Lock] implements it and states the contract.
@@ -26,11 +30,23 @@ type Locker interface {
 // lost, and re-enters the lock when passed to Do again.
 //
 // Do returns fn's error joined with Release's, so a lost lock gives [ErrLost] even if fn returned nil.
-func Do(ctx context.Context, l Locker, fn func(ctx context.Context) error) (err error) {
+func Do(ctx context.Context, l Locker, fn func(ctx context.Context) error) error {
+	return do(ctx, l, Locker.Acquire, fn)
+}
+
+// TryDo is [Do] without the wait: if l is busy it returns a [*HeldError], and fn does not run. Inside a
+// Reconcile that a [Waitlist] wraps, the request then comes back on its turn.
+func TryDo(ctx context.Context, l Locker, fn func(ctx context.Context) error) error {
+	return do(ctx, l, Locker.TryAcquire, fn)
+}
+
+func do(
+	ctx context.Context, l Locker, acquire func(Locker, context.Context) (context.Context, error), fn func(context.Context) error,
+) (err error) {
 	if isNil(l) || fn == nil {
 		return failure("do", invalid("the Locker or the function is nil: pass both"))
 	}
-	held, err := l.Acquire(ctx)
+	held, err := acquire(l, ctx)
 	if err != nil {
 		return err
 	}
@@ -42,31 +58,59 @@ func Do(ctx context.Context, l Locker, fn func(ctx context.Context) error) (err 
 	return fn(held)
 }
 
-// A Lock admits one hold at a time to a key, among goroutines and processes alike. It is safe for
-// concurrent use, and cheap enough to make for each use. Get one from [Client.NewLock].
+// A Lock admits holds to a key, among goroutines and processes alike: one at a time if it is from
+// [Client.NewLock], and several if it is from [Client.NewSemaphore] or [Client.NewReadLock]. It is safe for
+// concurrent use, and cheap enough to make for each use.
 type Lock struct {
-	t *target
+	client   *Client
+	key      types.NamespacedName
+	settings settings
 
 	// These serve WithSharedCount alone.
-	opening *semaphore.Weighted  // held while a goroutine gets the hold that all will share
-	shared  atomic.Pointer[hold] // the latest hold
+	opening *semaphore.Weighted           // held while a goroutine gets the hold that all will share
+	opener  atomic.Pointer[acquire.Place] // that goroutine's place in line
+	shared  atomic.Pointer[hold]          // the latest hold
 }
 
 var _ Locker = (*Lock)(nil)
 
-// NewLock returns a Lock on the Lease named by key. It makes no request, and fails only with [ErrInvalid].
+// NewLock returns an exclusive Lock on the Lease named by key. It makes no request, and fails only with
+// [ErrInvalid].
 func (c *Client) NewLock(key types.NamespacedName, opts ...Option) (*Lock, error) {
-	t, err := c.target(c.defaults, atLock, key, opts)
-	if err == nil {
-		err = t.checkRenewBelow()
+	return c.newLock(atLock, key, record.Exclusive, opts)
+}
+
+// NewSemaphore returns a Lock whose holds are shares of key, for a limit from 1 to 64.
+//
+// A key is held either exclusively or by shares. A share is admitted while the shares, with it, number no more
+// than the lowest limit among them, so callers may disagree on the limit. All that is said of a Lock holds for
+// each share, and all kinds wait in one line.
+func (c *Client) NewSemaphore(key types.NamespacedName, limit int, opts ...Option) (*Lock, error) {
+	if problem := checkLimit(limit); problem != "" {
+		return nil, failureOn("new lock", key, invalid(problem))
 	}
-	if err == nil && t.identity == "" {
+	return c.newLock(atShare, key, limit, opts)
+}
+
+// NewReadLock returns the reader's side of a read-write lock, whose writer is [Client.NewLock] on the same
+// key. It is a semaphore with a limit of 64.
+func (c *Client) NewReadLock(key types.NamespacedName, opts ...Option) (*Lock, error) {
+	return c.newLock(atShare, key, record.MaxLimit, opts)
+}
+
+func (c *Client) newLock(at site, key types.NamespacedName, limit int, opts []Option) (*Lock, error) {
+	s, key, err := c.defaults.forKey(at, key, opts)
+	if err == nil {
+		err = s.checkRenewBelow()
+	}
+	if err == nil && s.identity == "" {
 		err = invalid("this host has no name: use WithIdentity")
 	}
 	if err != nil {
 		return nil, failureOn("new lock", key, err)
 	}
-	return &Lock{t: t, opening: semaphore.NewWeighted(1)}, nil
+	s.limit = limit
+	return &Lock{client: c, key: key, settings: s, opening: semaphore.NewWeighted(1)}, nil
 }
 
 // Acquire waits for the lock, and returns a context that carries the hold. That context ends when ctx does,
@@ -77,52 +121,59 @@ func (c *Client) NewLock(key types.NamespacedName, opts ...Option) (*Lock, error
 // Clients.
 //
 // If ctx already carries a hold on this key from the same Client, Acquire renews it and counts up. If the
-// renewal fails the count is unchanged, and a lost hold gives ErrLost. Any other context contends.
+// renewal fails the count is unchanged, and a lost hold gives ErrLost. Any other context contends. An exclusive
+// hold may be entered as a share. The reverse would wait for itself, and fails with [ErrInvalid].
 //
 // On failure Acquire returns ctx itself. Errors that will not pass, such as Forbidden, come at once. If the
 // wait ends, the error wraps the context's, and the last [*HeldError] or API error; Acquire may then take
 // up to 0.7 s more to take back what it wrote.
-func (l *Lock) Acquire(ctx context.Context) (context.Context, error) { return l.acquire(ctx, true) }
-
-// TryAcquire is [Lock.Acquire] without the wait: it fails with a [*HeldError] if the lock is held, or if
-// another goroutine of this Client is ahead of it. It does not defer to waiters in other processes.
-func (l *Lock) TryAcquire(ctx context.Context) (context.Context, error) { return l.acquire(ctx, false) }
-
-func (l *Lock) acquire(ctx context.Context, wait bool) (context.Context, error) {
-	limited := ctx
-	if l.t.acquireTimeout > 0 {
-		var cancel context.CancelFunc
-		limited, cancel = context.WithTimeout(ctx, l.t.acquireTimeout)
-		defer cancel()
-	}
-	h, opened, err := l.enter(limited, wait)
-	l.t.client.metrics.asked(limited, record.Lock, opened, err)
-	if err != nil {
-		return ctx, failureOn("acquire", l.t.key, err)
-	}
-	return h.attach(ctx), nil
+func (l *Lock) Acquire(ctx context.Context) (context.Context, error) {
+	return acquireAll(ctx, []*Lock{l}, true)
 }
 
-// enter counts up on the caller's hold, or else opens a new one.
-func (l *Lock) enter(ctx context.Context, wait bool) (_ *hold, opened bool, _ error) {
-	if h := l.carried(ctx); h != nil {
-		if entered, err := h.reenter(ctx); entered || err != nil {
+// TryAcquire is [Lock.Acquire] without the wait: it fails with a [*HeldError] if the lock is held, or if
+// another goroutine of this Client is ahead of it. If the server hangs, it fails within about 10 s.
+//
+// It takes a free Lease ahead of waiters in other processes, except inside a [Waitlist].
+func (l *Lock) TryAcquire(ctx context.Context) (context.Context, error) {
+	return acquireAll(ctx, []*Lock{l}, false)
+}
+
+// manner is how a call asks for a new hold.
+type manner struct {
+	wait   bool
+	inTurn bool  // it does not wait, but overtakes nobody
+	turns  turns // what a Waitlist has kept for it
+}
+
+// acquire returns the caller's hold, counted up, or else a new one.
+func (l *Lock) acquire(ctx context.Context, m manner) (*hold, error) {
+	if l.settings.acquireTimeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, l.settings.acquireTimeout)
+		defer cancel()
+	}
+	h, opened, err := l.enter(ctx, m)
+	l.observer().Asked(record.Lock, outcome(ctx, opened, err))
+	return h, err
+}
+
+func (l *Lock) enter(ctx context.Context, m manner) (h *hold, opened bool, err error) {
+	if h = l.carried(ctx); h != nil {
+		if entered, err := h.reenter(ctx, l.settings.limit); entered || err != nil {
 			return h, false, err
 		}
 	}
-	ln := l.t.client.lines.join(l.t.key)
-	defer l.t.client.lines.leave(l.t.key)
-	if !l.t.sharedCount {
-		defer l.t.client.metrics.waiting()()
-		h, err := l.open(ctx, ln, wait)
+	if !l.settings.sharedCount {
+		defer l.observer().Waiting()()
+		h, err = l.open(ctx, m)
 		return h, true, err
 	}
 	for {
-		h, opened, err := l.sharedHold(ctx, ln, wait)
-		if opened || err != nil {
+		if h, opened, err = l.sharedHold(ctx, m); opened || err != nil {
 			return h, opened, err
 		}
-		if entered, err := h.reenter(ctx); entered || err != nil {
+		if entered, err := h.reenter(ctx, l.settings.limit); entered || err != nil {
 			return h, false, err
 		}
 	}
@@ -130,55 +181,108 @@ func (l *Lock) enter(ctx context.Context, wait bool) (_ *hold, opened bool, _ er
 
 // sharedHold returns the Lock's current hold, or opens one. Goroutines that arrive while one is being opened
 // wait for that one.
-func (l *Lock) sharedHold(ctx context.Context, ln *line, wait bool) (h *hold, opened bool, err error) {
-	if h = l.shared.Load(); h.depth() > 0 {
+func (l *Lock) sharedHold(ctx context.Context, m manner) (h *hold, opened bool, err error) {
+	if h = l.shared.Load(); h.Depth() > 0 {
 		return h, false, nil
 	}
-	defer l.t.client.metrics.waiting()()
-	if err = l.pass(ctx, l.opening, ln, wait); err == nil {
+	defer l.observer().Waiting()()
+	opening := ctx.Err() == nil && (l.opening.TryAcquire(1) || m.wait && l.opening.Acquire(ctx, 1) == nil)
+	if opening {
 		defer l.opening.Release(1)
 	}
-	if h = l.shared.Load(); h.depth() > 0 {
+	if h = l.shared.Load(); h.Depth() > 0 {
 		return h, false, nil
 	}
-	if err != nil {
+	if !opening {
+		blocker := record.Blocker{Name: l.settings.identity}
+		if p := l.opener.Load(); p != nil {
+			blocker = p.Blocker()
+		}
+		if err = refusal(l.key, blocker); ctx.Err() != nil {
+			err = txn.Interrupted(ctx, err)
+		}
 		return nil, false, err
 	}
-	if h, err = l.open(ctx, ln, wait); err == nil {
+	if h, err = l.open(ctx, m); err == nil {
 		l.shared.Store(h)
 	}
 	return h, true, err
 }
 
-// open gets a new hold: first the front of this Client's line, then the Lease.
-func (l *Lock) open(ctx context.Context, ln *line, wait bool) (*hold, error) {
-	if err := l.pass(ctx, ln.front, ln, wait); err != nil {
-		return nil, err
+// open gets a new hold.
+func (l *Lock) open(ctx context.Context, m manner) (h *hold, err error) {
+	var (
+		place *acquire.Place
+		grant acquire.Grant
+	)
+	switch kept := m.turns.take(l.id()); {
+	case kept != nil:
+		place, grant, err = kept.replace(ctx, l.request(ctx))
+	case m.wait:
+		place, grant, err = l.wait(ctx, func(p *acquire.Place) { l.opener.Store(p) })
+		l.opener.Store(nil)
+	default:
+		place, grant, err = l.client.lines.Try(ctx, l.request(ctx), m.inTurn)
 	}
-	granted, err := contend(ctx, l.t, ln, wait)
 	if err != nil {
-		ln.front.Release(1)
 		return nil, err
 	}
-	return startHold(ctx, l.t, granted), nil
+	l.observer().TookOver(ctx, grant.Record, l.settings.identity, grant.Displaced)
+	return l.startHold(ctx, place, grant), nil
 }
 
+// wait waits for a grant, and has a long wait logged.
+func (l *Lock) wait(ctx context.Context, onArrival func(*acquire.Place)) (*acquire.Place, acquire.Grant, error) {
+	stopLogging := func() {}
+	defer func() { stopLogging() }()
+	return l.client.lines.Acquire(ctx, l.request(ctx), func(p *acquire.Place) {
+		onArrival(p)
+		stopLogging = l.logLongWait(ctx, p)
+	})
+}
+
+func (l *Lock) logLongWait(ctx context.Context, p *acquire.Place) (stop func()) {
+	return l.observer().LongWait(ctx, l.settings.ttl, func() observe.Wait {
+		blocker := p.Blocker()
+		return observe.Wait{Blocker: blocker, SameClient: p.Inside(blocker.Holder), Holding: heldKeys(ctx)}
+	})
+}
+
+// request describes one new acquisition to the engine.
+func (l *Lock) request(ctx context.Context) acquire.Request {
+	s, nonce := l.settings, chance.From(ctx).Nonce()
+	return acquire.Request{
+		Lease: l.client.lease(l.key, s),
+		Hold: record.Hold{
+			Kind: record.Lock, Holder: record.LockHolder(s.identity, nonce), Nonce: nonce,
+			TTL: s.ttl, Limit: s.limit, Reason: s.reason, Meta: s.meta,
+		},
+		DeleteOnRelease: s.deleteOnRelease,
+		Refuse:          func(b record.Blocker) error { return refusal(l.key, b) },
+		OnUnreachable:   l.observer().Unreachable(ctx),
+	}
+}
+
+func (l *Lock) observer() observe.Observer { return l.client.observer(l.key, l.settings) }
+
 // Release counts down on the hold that ctx carries. At zero it ends the hold's contexts, then frees the
-// Lease. It works with a cancelled context, under a time limit of its own; if the server stays out of reach
-// it returns that error, and the Lease is left to expire.
+// Lease, or hands it to the next in line. It works with a cancelled context, and keeps trying for about two
+// thirds of the TTL, from 3 s to 30 s. If the server stays out of reach it returns that error. Other Clients
+// must then wait for the hold to expire, but this one need not.
 //
 // Every Release of a lost hold returns [ErrLost]. With no hold, Release writes nothing, logs an error and
 // returns [ErrNotHeld].
-func (l *Lock) Release(ctx context.Context) error {
+func (l *Lock) Release(ctx context.Context) error { return releaseAll(ctx, []*Lock{l}) }
+
+func (l *Lock) release(ctx context.Context) error {
 	err := errNoHold
 	if h := l.owned(ctx); h != nil {
 		err = h.exit(ctx)
 	}
 	if errors.Is(err, ErrNotHeld) {
-		// A deferred call drops the result.
-		l.t.log(ctx).Error(err, "Release without a hold")
+		l.observer().ReleaseWithoutHold(ctx, err)
 	}
-	return failureOn("release", l.t.key, err)
+	return err
 }
 
 // Renew renews the hold that ctx carries, now, and leaves its count alone. It returns [ErrLost] if the hold
@@ -188,14 +292,40 @@ func (l *Lock) Renew(ctx context.Context) error {
 	if h := l.owned(ctx); h != nil {
 		err = h.renew(ctx)
 	}
-	return failureOn("renew", l.t.key, err)
+	return failureOn("renew", l.key, err)
+}
+
+// Token returns the fencing token of the hold that ctx carries on this Lock's key, and false if it carries
+// none. Where locks are nested, use it in place of the function [Token].
+func (l *Lock) Token(ctx context.Context) (int64, bool) {
+	if h := l.inUse(ctx); h != nil {
+		return h.Token(), true
+	}
+	return 0, false
+}
+
+// Slot returns the slot of the share that ctx carries on this Lock's key. No other live share has that slot,
+// and it is below the share's limit. Slot returns false if ctx carries no hold there, or an exclusive one.
+func (l *Lock) Slot(ctx context.Context) (int, bool) {
+	if h := l.inUse(ctx); h != nil {
+		_, own := h.session.Grant()
+		return own.Slot, own.Limit != record.Exclusive
+	}
+	return 0, false
 }
 
 var errNoHold = fmt.Errorf("%w: pass the context that Acquire returned, and release once for each Acquire", ErrNotHeld)
 
-func (l *Lock) carried(ctx context.Context) *hold {
-	h, _ := ctx.Value(holdKey{l.t.client, l.t.key}).(*hold)
-	return h
+func (l *Lock) id() holdID { return holdID{l.client, l.key} }
+
+func (l *Lock) carried(ctx context.Context) *hold { return holdsIn(ctx).find(l.id()) }
+
+// inUse is owned, except that a WithSharedCount hold counts only until its last Release.
+func (l *Lock) inUse(ctx context.Context) *hold {
+	if h := l.owned(ctx); h.Depth() > 0 || h == l.carried(ctx) {
+		return h
+	}
+	return nil
 }
 
 func (l *Lock) owned(ctx context.Context) *hold {

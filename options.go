@@ -11,6 +11,7 @@ import (
 	"github.com/go-logr/logr"
 	"github.com/prometheus/client_golang/prometheus"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/events"
 
 	"github.com/leaselock/leaselock/internal/record"
 )
@@ -25,12 +26,13 @@ const (
 // except that a Claim must state its own TTL.
 type Option func(*settings) error
 
-// place is a set of the places where options are given.
-type place uint
+// site is a set of the calls that options are given to.
+type site uint
 
 const (
-	atClient place = 1 << iota
+	atClient site = 1 << iota
 	atLock
+	atShare
 	atClaim
 	atExtend
 	atUnclaim
@@ -39,14 +41,15 @@ const (
 	atRegistry
 	atLabelLease
 
-	atRenewal = atClient | atLock | atClaim | atExtend // wherever a Lease is taken or renewed
+	atLocks   = atLock | atShare
+	atRenewal = atClient | atLocks | atClaim | atExtend // wherever a Lease is taken or renewed
 	atAnyKey  = atRenewal | atUnclaim | atInspect | atRegistry
 )
 
-func (p place) String() string {
+func (p site) String() string {
 	var names []string
 	for i, name := range []string{
-		"a Client", "NewLock", "Claim", "Extend", "Unclaim", "Inspect", "ForceRelease", "NewRegistry", "NewLabelLease",
+		"a Client", "NewLock", "NewSemaphore or NewReadLock", "Claim", "Extend", "Unclaim", "Inspect", "ForceRelease", "NewRegistry", "NewLabelLease",
 	} {
 		if p&(1<<i) != 0 {
 			names = append(names, name)
@@ -57,13 +60,16 @@ func (p place) String() string {
 
 // settings is the sum of a Client's options and those of one call. Its maps are shared: replace, never change.
 type settings struct {
-	place place
+	site site
 
 	namespace  string
 	identity   string
 	logger     logr.Logger
 	registerer prometheus.Registerer
+	events     events.EventRecorder
 	meta       record.Meta
+	reason     string
+	limit      int // record.Exclusive, unless it is a share
 
 	ttl            time.Duration
 	skew           time.Duration
@@ -82,8 +88,8 @@ type settings struct {
 }
 
 // with returns s with opts applied, as given at p.
-func (s settings) with(p place, opts []Option) (settings, error) {
-	s.place = p
+func (s settings) with(p site, opts []Option) (settings, error) {
+	s.site = p
 	for _, opt := range opts {
 		if opt == nil {
 			return s, invalid("an Option is nil: leave it out")
@@ -96,10 +102,10 @@ func (s settings) with(p place, opts []Option) (settings, error) {
 }
 
 // option builds an Option. apply returns what is wrong with the option's value, if anything.
-func option(name string, applies place, apply func(*settings) (problem string)) Option {
+func option(name string, applies site, apply func(*settings) (problem string)) Option {
 	return func(s *settings) error {
-		if s.place&applies == 0 {
-			return invalid(fmt.Sprintf("%s does not apply to %v: give it to %v", name, s.place, applies))
+		if s.site&applies == 0 {
+			return invalid(fmt.Sprintf("%s does not apply to %v: give it to %v", name, s.site, applies))
 		}
 		if problem := apply(s); problem != "" {
 			return invalid(name + ": " + problem)
@@ -119,7 +125,7 @@ func WithNamespace(namespace string) Option {
 // WithIdentity sets the name under which a [Lock] is seen to hold and to wait. The default is the host's
 // name. It need not be unique: each acquisition adds a random part.
 func WithIdentity(identity string) Option {
-	return option("WithIdentity", atClient|atLock, func(s *settings) string {
+	return option("WithIdentity", atClient|atLocks, func(s *settings) string {
 		s.identity = identity
 		return checkText("the identity", identity, maxIdentity)
 	})
@@ -144,6 +150,37 @@ func WithMetrics(r prometheus.Registerer) Option {
 	})
 }
 
+// WithEvents has r record a Kubernetes Event on the Lease when a hold is lost, taken over from a dead holder,
+// or released by force. Normal running records none.
+func WithEvents(r events.EventRecorder) Option {
+	return option("WithEvents", atClient|atLocks, func(s *settings) string {
+		if s.events = r; isNil(r) {
+			return "the recorder is nil: pass one, such as a manager's GetEventRecorder(name), or leave the option out"
+		}
+		return ""
+	})
+}
+
+// WithReason says why the hold is taken, in up to 256 bytes. Others see it in [Status] and [HeldError] for as
+// long as that hold lasts. A Claim keeps its reason until it is given another.
+func WithReason(reason string) Option {
+	return option("WithReason", atLocks|atClaim|atExtend, func(s *settings) string {
+		if s.reason = reason; reason == "" {
+			return ""
+		}
+		return checkText("the reason", reason, maxReason)
+	})
+}
+
+// WithLimit makes a Claim a share, as of [Client.NewSemaphore], that is held by a name: each holder has one
+// slot, however often it claims. The limit is from 1 to 64.
+func WithLimit(limit int) Option {
+	return option("WithLimit", atClaim|atExtend, func(s *settings) string {
+		s.limit = limit
+		return checkLimit(limit)
+	})
+}
+
 // WithTTL sets how long a hold outlives its last renewal, and so how long a dead holder keeps others out.
 // It is rounded up to whole seconds. A [Lock]'s default is 15 s.
 func WithTTL(ttl time.Duration) Option {
@@ -159,7 +196,7 @@ func WithTTL(ttl time.Duration) Option {
 // WithAcquireTimeout limits how long [Lock.Acquire] waits. Unlike a deadline on the context, it does not
 // limit the hold. By default Acquire waits until its context ends.
 func WithAcquireTimeout(timeout time.Duration) Option {
-	return option("WithAcquireTimeout", atClient|atLock, func(s *settings) string {
+	return option("WithAcquireTimeout", atClient|atLocks, func(s *settings) string {
 		s.acquireTimeout = timeout
 		return checkPositive(timeout)
 	})
@@ -229,7 +266,7 @@ func WithOwnerReference(owner metav1.OwnerReference) Option {
 // WithoutKeepAlive turns off a [Lock]'s background renewal. Unless re-entry or [Lock.Renew] writes in time,
 // the hold is lost min(TTL/3, 5 s) before its TTL is up.
 func WithoutKeepAlive() Option {
-	return option("WithoutKeepAlive", atLock, func(s *settings) string {
+	return option("WithoutKeepAlive", atLocks, func(s *settings) string {
 		s.noKeepAlive = true
 		return ""
 	})
@@ -255,7 +292,8 @@ func WithoutExpiry() Option {
 
 // WithTakeoverIf lets [Client.Claim] take another's live Claim if gone reports that its holder no longer
 // exists. Only the very acquisition that gone was shown is replaced. gone may be called more than once, and
-// should not rest on a cache. It is never asked about a [Lock]'s hold.
+// should not rest on a cache. It is never asked about a [Lock]'s hold. Among shares it is asked about one
+// at a time, until there is room.
 func WithTakeoverIf(gone func(ctx context.Context, held Status) (bool, error)) Option {
 	return option("WithTakeoverIf", atClaim, func(s *settings) string {
 		if s.holderGone = gone; gone == nil {
@@ -289,7 +327,7 @@ func WithLabelKeys(holder, expiry string) Option {
 // WithDeleteOnRelease deletes the Lease once it is free, unless someone waits for it. Use it where keys
 // are many and short-lived. It needs the delete verb.
 func WithDeleteOnRelease() Option {
-	return option("WithDeleteOnRelease", atLock|atUnclaim|atForceRelease, func(s *settings) string {
+	return option("WithDeleteOnRelease", atLocks|atUnclaim|atForceRelease, func(s *settings) string {
 		s.deleteOnRelease = true
 		return ""
 	})

@@ -131,7 +131,7 @@ func TestOneClientsGoroutinesNeedNoQueueAndNoWatch(t *testing.T) {
 	e := onServer(t)
 	a := e.peer("a", anHour)
 	e.contend(&section{}, 1, slices.Repeat([]*leaselock.Lock{a.lock()}, 100)...)
-	equal(t, "writes", a.tap.Writes(), 200)
+	equal(t, "writes", a.tap.Writes(), 101) // Each release is the next one's grant.
 	equal(t, "reads and watches", a.tap.Count("get", "watch"), 1)
 }
 
@@ -284,7 +284,8 @@ func TestAJoinSurvivesOurHandOversButNotAForeignHold(t *testing.T) {
 			t.Run(history+"/"+next, func(t *testing.T) {
 				e := onServer(t)
 				if history == "created by another" {
-					e.plant(heldSpec("", time.Hour, 0))
+					e.plant(heldSpec("", time.Minute, 0))
+					e.edit(func(l *coordinationv1.Lease) { l.Labels = map[string]string{"k": "v"} }) // So that its creator keeps a field.
 				}
 				a := e.peer("a")
 				a.claim("a", anHour)

@@ -1,101 +1,77 @@
 package leaselock
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"time"
 
-	"k8s.io/apimachinery/pkg/types"
-
+	"github.com/leaselock/leaselock/internal/acquire"
+	"github.com/leaselock/leaselock/internal/observe"
 	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/session"
+	"github.com/leaselock/leaselock/internal/txn"
 )
 
-type (
-	// holdKey finds a context's hold on one Lease.
-	holdKey struct {
-		client *Client
-		key    types.NamespacedName
-	}
-	// lastHoldKey finds the hold that a context entered last.
-	lastHoldKey struct{}
-)
+var errUpgrade = invalid("the context holds this key as a share, so taking it exclusively would wait for itself: " +
+	"release the share first, or take the exclusive Lock first")
 
-// Token returns the fencing token of the hold that ctx entered last, and false if it entered none. Each
-// acquisition of a key has a higher token than all before it, and re-entry keeps the token.
-//
-// A paused process can act after its hold has ended. To be safe from that, send the token with each read
-// and write, and have the resource refuse any token below the highest that it has seen.
-func Token(ctx context.Context) (int64, bool) {
-	h, ok := ctx.Value(lastHoldKey{}).(*hold)
-	if !ok {
-		return 0, false
-	}
-	return h.grant.Token(), true
-}
-
-// Depth returns the count of the hold that ctx entered last: how many of its Acquires are not yet released.
-// It is zero if ctx entered none.
-func Depth(ctx context.Context) int {
-	h, _ := ctx.Value(lastHoldKey{}).(*hold)
-	return h.depth()
-}
-
-// A hold is one acquisition of a Lock, from its grant to its last Release. This file counts it;
-// keepalive.go keeps it alive.
+// A hold is one acquisition of a Lock, from its grant to its last Release. It counts re-entries and ends the
+// caller's contexts. Its session keeps it alive, and its place keeps the Client's other goroutines out.
 type hold struct {
-	*target       // the settings of the Lock that took it
-	grant   view  // the reply to the write that granted it
-	line    *line // at whose front it stands
+	session  *session.Session
+	place    *acquire.Place
+	observer observe.Observer
+	contexts links
 
-	alive   context.Context //nolint:containedctx // It is the hold's lifetime, and ends at loss or release.
-	kill    context.CancelCauseFunc
-	writing chan struct{} // held for each renewal, since each is conditional on the one before
+	renewBelow time.Duration
+	abandoned  string // whose expired hold it took over from, if anyone's
+	released   func() // tells those who keep track of holds
 
-	mu       sync.Mutex // guards all below, and is never held across a request
-	count    int
-	lost     error  // why, once the hold is lost
-	last     view   // the reply to the last successful write
-	trouble  error  // why renewals have failed since
-	contexts []link // to end with the hold
-	renewal  *time.Timer
-	deadline *time.Timer
+	lost    context.Context //nolint:containedctx // It ends if the hold is lost, and not when it is released.
+	setLost context.CancelCauseFunc
+
+	mu    sync.Mutex
+	count int
 }
 
-type link struct {
-	done   <-chan struct{}
-	cancel context.CancelCauseFunc
-}
-
-func (l link) ended() bool {
-	select {
-	case <-l.done:
-		return true
-	default:
-		return false
+// startHold begins a hold at count 1.
+func (l *Lock) startHold(ctx context.Context, place *acquire.Place, grant acquire.Grant) *hold {
+	s, client := l.settings, l.client
+	h := &hold{place: place, observer: l.observer(), renewBelow: s.renewBelow, count: 1}
+	if len(grant.Displaced) > 0 {
+		h.abandoned = grant.Displaced[0].Name()
 	}
-}
+	h.lost, h.setLost = context.WithCancelCause(context.Background())
+	h.session = session.New(ctx, session.Config{
+		Lease: client.lease(l.key, s), Hold: place.Hold(),
+		KeepAlive: !s.noKeepAlive, MaxHold: s.maxHold, DeleteOnRelease: s.deleteOnRelease,
+		OnFault: func(err error) { h.observer.RenewalFailed(ctx, err) },
+		OnLost: func(why error) {
+			client.health.lost(h, s.ttl)
+			h.reportLoss(ctx, why)
+		},
+	}, grant.View)
+	h.session.Start()
 
-// startHold begins a hold at count 1. The caller is at the front of the key's line, and hands that over.
-func startHold(ctx context.Context, t *target, granted view) *hold {
-	h := &hold{
-		target: t, grant: granted, last: granted, count: 1,
-		line: t.client.lines.join(t.key), writing: make(chan struct{}, 1),
+	counted, tracked := h.observer.Granted(ctx, h.Token()), func() {}
+	if client.tracker != nil {
+		tracked = client.tracker.Track(l.key, func() { h.session.Lose(session.ErrTaken); _ = h.err() })
 	}
-	h.alive, h.kill = context.WithCancelCause(context.WithoutCancel(ctx))
-	h.line.blocker.Store(heldBy(t.key, t.identity, t.ttl))
-	h.client.metrics.granted(h)
-	h.log(ctx).V(1).Info("Acquired", "token", granted.Token())
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.scheduleLocked()
+	h.released = func() {
+		client.health.released(h)
+		counted()
+		tracked()
+	}
 	return h
 }
 
-func (h *hold) depth() int {
+// Token returns the hold's fencing token.
+func (h *hold) Token() int64 { return h.session.Token() }
+
+// Depth returns the hold's count. It is zero for a nil hold.
+func (h *hold) Depth() int {
 	if h == nil {
 		return 0
 	}
@@ -104,129 +80,100 @@ func (h *hold) depth() int {
 	return h.count
 }
 
-// attach returns a context that carries h, and ends when ctx or h does.
-func (h *hold) attach(ctx context.Context) context.Context {
-	ctx = h.link(ctx)
-	if ctx.Value(lastHoldKey{}) == h {
-		return ctx
-	}
-	return context.WithValue(context.WithValue(ctx, holdKey{h.client, h.key}, h), lastHoldKey{}, h)
-}
+// err returns nil while the hold is good, ErrLost once it is lost, and else errNoHold after its release.
+func (h *hold) err() error { return h.explain(h.session.Err()) }
 
-// link returns ctx, made to end with h. That ctx carries h does not show that it will, since it may have
-// passed through context.WithoutCancel. context.AfterFunc would end it too late, on another goroutine.
-func (h *hold) link(ctx context.Context) context.Context {
-	done := ctx.Done()
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if len(h.contexts) > 0 && h.contexts[0].done == done {
-		return ctx
-	}
-	ctx, cancel := context.WithCancelCause(ctx)
-	if h.alive.Err() != nil {
-		cancel(context.Cause(h.alive))
-		return ctx
-	}
-	if len(h.contexts) == cap(h.contexts) {
-		h.contexts = slices.DeleteFunc(h.contexts, link.ended)
-	}
-	h.contexts = append(h.contexts, link{done: ctx.Done(), cancel: cancel})
-	return ctx
-}
-
-// reenter renews h and counts up. If h has been released it does neither, which is no error.
-func (h *hold) reenter(ctx context.Context) (entered bool, err error) {
-	last, err := h.state()
+// explain turns why the session ended into the caller's error. Whoever learns of a loss ends the hold's
+// contexts before telling anyone, even if the goroutine that found it has yet to do so.
+func (h *hold) explain(ended error) error {
 	switch {
+	case h.lost.Err() != nil:
+	case ended == nil:
+		return nil
+	case errors.Is(ended, session.ErrStopped):
+		return errNoHold
+	default:
+		h.setLost(fmt.Errorf("%w: %w", ErrLost, ended))
+	}
+	err := context.Cause(h.lost)
+	h.contexts.end(fmt.Errorf("leaselock: hold %v: %w", h.observer.Key, err))
+	return err
+}
+
+func (h *hold) reportLoss(ctx context.Context, why error) {
+	err, reason := h.explain(why), observe.Expired
+	if errors.Is(why, ErrOverdue) {
+		reason = observe.Overdue
+	} else if errors.Is(why, session.ErrTaken) {
+		reason = observe.Taken
+	}
+	grant, own := h.session.Grant()
+	h.observer.Lost(ctx, grant, own.Name(), reason, err)
+}
+
+func (h *hold) renew(ctx context.Context) error {
+	err := h.session.Renew(ctx)
+	if ended := h.err(); ended != nil {
+		return ended
+	}
+	return err
+}
+
+// reenter renews h and counts up, for a Lock with this limit. If h has been released it does neither, which
+// is no error.
+func (h *hold) reenter(ctx context.Context, limit int) (entered bool, err error) {
+	want := h.place.Hold()
+	switch err = h.err(); {
 	case err != nil:
+	case limit == record.Exclusive && want.Limit != record.Exclusive:
+		err = errUpgrade
 	case ctx.Err() != nil:
-		err = interrupted(ctx, nil)
-	case h.renewBelow == 0 || h.ttl-time.Since(last.sent) <= h.renewBelow:
+		err = txn.Interrupted(ctx, nil)
+	case h.renewBelow == 0 || want.TTL-h.session.SinceRenewal() <= h.renewBelow:
 		err = h.renew(ctx)
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.count == 0 && h.lost == nil {
+	if h.count == 0 && !errors.Is(err, ErrLost) {
 		return false, nil
 	}
-	if err = cmp.Or(h.checkLocked(), err); err != nil {
+	if err != nil {
 		return false, err
 	}
 	h.count++
 	return true, nil
 }
 
-// exit counts down, and at zero ends the hold and frees the Lease.
+// exit counts down, and at zero ends the hold and takes it off the Lease.
 func (h *hold) exit(ctx context.Context) error {
 	h.mu.Lock()
-	if h.count == 0 {
-		h.mu.Unlock()
+	count := h.count
+	h.count = max(count-1, 0)
+	h.mu.Unlock()
+	if count == 0 {
 		return errNoHold
 	}
-	lost := h.checkLocked()
-	h.count--
-	final := h.count == 0
-	if final {
-		h.endLocked(context.Canceled)
-	}
-	h.mu.Unlock()
-	if !final {
-		return lost
+	if count > 1 {
+		if err := h.err(); errors.Is(err, ErrLost) {
+			return err
+		}
+		return nil
 	}
 
-	h.client.metrics.released(h)
-	defer h.client.lines.leave(h.key)
-	defer h.line.front.Release(1)
-	h.writing <- struct{}{} // A renewal in flight has been cancelled: see it out.
-	defer func() { <-h.writing }()
-	if errors.Is(lost, errTaken) {
-		return lost
-	}
+	lost := h.explain(h.session.Stop())
+	h.contexts.end(context.Canceled)
+	h.released()
 	// A hold that ran out of time may still be on the Lease, and freeing it spares others the wait.
-	err := h.free(context.WithoutCancel(ctx))
-	h.log(ctx).V(1).Info("Released", "token", h.grant.Token())
-	if lost != nil {
+	err := h.place.Exit(func(next *record.Hold, crowded bool) (txn.Result, error) {
+		return h.session.Release(ctx, next, crowded)
+	})
+	h.observer.Released(ctx, h.Token())
+	switch {
+	case lost != nil:
 		return lost
+	case errors.Is(err, session.ErrTaken):
+		h.reportLoss(ctx, err)
+		return h.err()
 	}
 	return err
-}
-
-// endLocked stops the timers and ends every context of the hold. Only its first call has any effect.
-func (h *hold) endLocked(cause error) {
-	h.deadline.Stop()
-	if h.renewal != nil {
-		h.renewal.Stop()
-	}
-	for _, l := range h.contexts {
-		l.cancel(cause)
-	}
-	h.contexts = nil
-	h.kill(cause)
-}
-
-// free takes the hold off the Lease.
-func (h *hold) free(ctx context.Context) error {
-	x := h.exchange(h.upkeepTimeout())
-	ctx, cancel := context.WithTimeout(ctx, 3*x.timeout)
-	defer cancel()
-	last, _ := h.state()
-	v, err := x.run(ctx, last.asHint(), func(v view) (*record.Write, error) {
-		// A failed test is proof that the hold is off the Lease, whatever a read shows.
-		if v.Holder() == h.grant.Holder() && (!x.raced || len(v.Annotations) == 0) {
-			return v.Release(h.now().Stamp), nil
-		}
-		if x.unsure {
-			return nil, nil // An earlier attempt landed, and its reply was lost.
-		}
-		return nil, fmt.Errorf("%w: %w", ErrLost, errTaken)
-	})
-	if errors.Is(err, ErrLost) {
-		h.mu.Lock()
-		defer h.mu.Unlock()
-		h.loseLocked(errTaken)
-	}
-	if err != nil || h.client.lines.crowded(h.key) {
-		return err
-	}
-	return x.tidy(ctx, v)
 }

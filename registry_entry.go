@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -11,30 +12,51 @@ import (
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
+	"github.com/leaselock/leaselock/internal/chance"
+	"github.com/leaselock/leaselock/internal/observe"
 	"github.com/leaselock/leaselock/internal/record"
-	"github.com/leaselock/leaselock/internal/store"
+	"github.com/leaselock/leaselock/internal/txn"
 )
 
-// entry is one name's Lease, with the steps that a Registry's methods are made of.
-type entry struct {
-	*target
-	format record.NameFormat
-	name   string
+// A registration is one name's Lease, with the steps that a Registry's methods are made of.
+type registration struct {
+	lease    txn.Lease
+	observer observe.Observer
+	format   record.NameFormat
+	name     string
+	lockTTL  time.Duration
+	meta     record.Meta
 }
 
-func (r *Registry) entry(namespace, name string) entry {
+func (r *Registry) registration(namespace, name string) registration {
 	key := types.NamespacedName{Namespace: namespace, Name: r.format.LeaseName(name)}
-	return entry{target: &target{settings: r.settings, client: r.client, key: key}, format: r.format, name: name}
+	return registration{
+		lease: r.client.lease(key, r.settings), observer: r.client.observer(key, r.settings),
+		format: r.format, name: name, lockTTL: r.settings.ttl, meta: r.settings.meta,
+	}
 }
 
-func (e entry) resource() schema.GroupResource {
+func (e registration) resource() schema.GroupResource {
 	return schema.GroupResource{Resource: e.format.EntityType}
 }
 
-func (e entry) notFound() error { return apierrors.NewNotFound(e.resource(), record.NameText(e.name)) }
+// checkRegistered returns NotFound unless the name is registered. One that only a finalizer keeps is not.
+func (e registration) checkRegistered(v txn.View) error {
+	if v.Exists && !v.Terminating {
+		return nil
+	}
+	return e.explainDeletion(v, apierrors.NewNotFound(e.resource(), record.NameText(e.name)))
+}
+
+func (e registration) explainDeletion(v txn.View, err error) error {
+	if v.Terminating {
+		return fmt.Errorf("%w: its Lease is being deleted, and waits for the finalizers %q", err, v.Finalizers)
+	}
+	return err
+}
 
 // belongsTo gives the benefit of the doubt to a record that names no owner, or it could never be freed.
-func (e entry) belongsTo(v view, owner types.NamespacedName) bool {
+func (e registration) belongsTo(v txn.View, owner types.NamespacedName) bool {
 	stored := e.format.Owner(v.Record)
 	return owner == anyOwner || stored.Name == "" || stored == owner
 }
@@ -44,46 +66,47 @@ func dryRun(ctx context.Context) bool {
 	return err == nil && ptr.Deref(req.DryRun, false)
 }
 
-// change is run, except that a dry run stops short of the write.
-func change(ctx context.Context, x *exchange, v view, decide decision) (view, error) {
+// change is a txn.Run, except that a dry run stops short of the write.
+func (e registration) change(ctx context.Context, from txn.View, decide txn.Decision) (txn.Result, error) {
 	if !dryRun(ctx) {
-		return x.run(ctx, v, decide)
+		return e.lease.Run(ctx, txn.Brief(), from, decide)
 	}
-	return x.run(ctx, view{}, func(v view) (*record.Write, error) {
-		_, err := decide(v)
+	return e.lease.Run(ctx, txn.Brief(), txn.View{}, func(v txn.View, facts txn.Facts) (*record.Write, error) {
+		_, err := decide(v, facts)
 		return nil, err
 	})
 }
 
-func (e entry) owner(ctx context.Context) (types.NamespacedName, error) {
-	v, err := e.look(ctx)
-	if err == nil && !v.Exists {
-		err = e.notFound()
+func (e registration) owner(ctx context.Context) (types.NamespacedName, error) {
+	v, err := e.lease.Read(ctx)
+	if err == nil {
+		err = e.checkRegistered(v)
 	}
-	return e.format.Owner(v.Record), err
+	if err != nil {
+		return anyOwner, err
+	}
+	return e.format.Owner(v.Record), nil
 }
 
-func (e entry) register(ctx context.Context, owner types.NamespacedName) error {
-	x := e.exchange(requestTimeout)
-	_, err := change(ctx, x, view{Record: record.Absent(e.key), source: remembered}, func(v view) (*record.Write, error) {
+func (e registration) register(ctx context.Context, owner types.NamespacedName) (txn.Result, error) {
+	absent := txn.View{Reading: record.Reading{Record: record.Absent(e.lease.Key)}, Source: txn.Remembered}
+	return e.change(ctx, absent, func(v txn.View, facts txn.Facts) (*record.Write, error) {
 		switch {
 		case !v.Exists:
 			return e.format.Register(v.Record, e.name, owner, e.meta), nil
-		case x.unsure && e.format.Owner(v.Record) == owner:
+		case facts.Unsure && !v.Terminating && e.format.Owner(v.Record) == owner:
 			return nil, nil // The reply was lost.
 		}
-		return nil, apierrors.NewAlreadyExists(e.resource(), record.NameText(e.name))
+		return nil, e.explainDeletion(v, apierrors.NewAlreadyExists(e.resource(), record.NameText(e.name)))
 	})
-	return err
 }
 
-func (e entry) deregister(ctx context.Context, owner types.NamespacedName) error {
+func (e registration) deregister(ctx context.Context, owner types.NamespacedName) error {
 	if dryRun(ctx) {
 		return nil
 	}
-	x := e.exchange(requestTimeout)
-	var first view
-	_, err := x.deleteIf(ctx, view{}, func(v view) bool {
+	var first txn.View
+	_, _, err := e.lease.DeleteIf(ctx, txn.View{}, func(v txn.View) bool {
 		if !first.Exists {
 			first = v
 		}
@@ -93,31 +116,46 @@ func (e entry) deregister(ctx context.Context, owner types.NamespacedName) error
 	return err
 }
 
-func (e entry) lock(ctx context.Context, owner types.NamespacedName) (view, error) {
-	nonce := newNonce()
-	return change(ctx, e.exchange(requestTimeout), view{}, func(v view) (*record.Write, error) {
-		timed := v
-		timed.Record = v.WithDefaultTTL(e.ttl)
-		switch {
-		case !v.Exists:
-			return nil, e.notFound()
-		case !e.belongsTo(v, owner):
-			return nil, fmt.Errorf("%w by %v: it belongs to %v", ErrNotHeld, owner, e.format.Owner(v.Record))
-		case v.NameUnlocked(), v.NameLockedBy(nonce), e.untilExpired(timed) <= 0:
-			return v.LockName(nonce, e.ttl, e.now().Stamp), nil
+// lock locks the name. If it fails with a *HeldError, the View shows the lock that is in the way.
+func (e registration) lock(ctx context.Context, owner types.NamespacedName) (txn.View, error) {
+	nonce := chance.From(ctx).Nonce()
+	res, err := e.change(ctx, txn.View{}, func(v txn.View, _ txn.Facts) (*record.Write, error) {
+		if err := e.checkRegistered(v); err != nil {
+			return nil, err
 		}
-		return nil, e.heldError(timed)
+		if !e.belongsTo(v, owner) {
+			return nil, fmt.Errorf("%w by %v: it belongs to %v", ErrNotHeld, owner, e.format.Owner(v.Record))
+		}
+		if left := v.UntilNameUnlocked(e.lockTTL); left > 0 && !v.NameLockedBy(nonce) {
+			return nil, refusal(v.Key, v.Holdings[0].Blocking(left))
+		}
+		return v.LockName(nonce, e.lockTTL), nil
 	})
+	if err != nil && res.Unsure {
+		// Nobody would know to unlock it. If this fails too, the lock expires.
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTime)
+		defer cancel()
+		_, _ = e.change(ctx, txn.View{}, func(v txn.View, _ txn.Facts) (*record.Write, error) {
+			if !v.NameLockedBy(nonce) {
+				return nil, nil
+			}
+			return v.UnlockName(), nil
+		})
+	}
+	return res.View, err
 }
 
+// undoTime limits taking back a lock that may or may not have landed.
+const undoTime = 500 * time.Millisecond
+
 // unlock ends the lock that locked shows, or else the one that it finds.
-func (e entry) unlock(ctx context.Context, locked view) error {
-	_, err := change(ctx, e.exchange(requestTimeout), locked.asHint(), func(v view) (*record.Write, error) {
+func (e registration) unlock(ctx context.Context, locked txn.View) error {
+	_, err := e.change(ctx, locked.Hint(), func(v txn.View, _ txn.Facts) (*record.Write, error) {
 		switch {
 		case locked.Exists && !v.SameAcquisition(locked.Record):
 			return nil, nil // It has ended, perhaps by an attempt whose reply was lost.
-		case !v.Exists:
-			return nil, e.notFound()
+		case !locked.Exists && e.checkRegistered(v) != nil:
+			return nil, e.checkRegistered(v)
 		case !v.NameLocked() && !dryRun(ctx): // A dry run's TryLock has locked nothing.
 			return nil, fmt.Errorf("%w: the name is not locked", ErrNotHeld)
 		}
@@ -127,32 +165,19 @@ func (e entry) unlock(ctx context.Context, locked view) error {
 	return err
 }
 
-func (e entry) rename(ctx context.Context, to entry, owner types.NamespacedName) error {
-	locked, err := e.lock(ctx, owner)
-	rollBack := func(err error) error {
-		if !locked.Exists {
-			return err
-		}
-		return errors.Join(err, e.unlock(context.WithoutCancel(ctx), locked))
+// deleteLocked deletes the registration, provided that it still has the lock that locked shows. It fails with
+// errLockEnded if the name is still there without that lock.
+func (e registration) deleteLocked(ctx context.Context, locked txn.View) (txn.Facts, error) {
+	stands := false
+	_, facts, err := e.lease.DeleteIf(ctx, locked.Hint(), func(v txn.View) bool {
+		same := v.SameAcquisition(locked.Record)
+		stands = !same && v.UID == locked.UID && e.format.Owner(v.Record) == e.format.Owner(locked.Record)
+		return same
+	})
+	if err == nil && stands {
+		err = errLockEnded
 	}
-	if err == nil {
-		err = to.register(ctx, owner)
-	} else {
-		locked = view{}
-	}
-	if err != nil {
-		// If owner has the new name already, this is a replay, and only the last step can be missing.
-		if has, lookErr := to.owner(ctx); lookErr != nil || has != owner {
-			return rollBack(err)
-		}
-	}
-	if err = e.deregister(ctx, owner); err != nil && store.FaultOf(err) == store.Lasting && !passing(err) && ctx.Err() == nil {
-		return rollBack(err)
-	}
-	if err != nil {
-		// The old name may be gone. Refusing the rename would then leave owner with a name that it does not
-		// hold, whereas admitting it can at worst leave a spare name registered.
-		e.log(ctx).Error(err, "The old name may still be registered", "name", record.NameText(e.name))
-	}
-	return nil
+	return facts, err
 }
+
+var errLockEnded = errors.New("someone else has unlocked the name, or taken its lock over")

@@ -26,6 +26,7 @@ import (
 const (
 	maxIdentity = 253
 	maxHolder   = 1024
+	maxReason   = 256
 	// maxAnnotations leaves the library room for its own under the server's limit.
 	maxAnnotations = apivalidation.TotalAnnotationSizeLimitB - 16<<10
 )
@@ -61,6 +62,15 @@ func (s settings) resolve(key types.NamespacedName) (types.NamespacedName, error
 	return types.NamespacedName{Namespace: namespace, Name: key.Name}, nil
 }
 
+// forKey applies the options of one call, and resolves its key. If that fails, it returns the key as given.
+func (s settings) forKey(at site, key types.NamespacedName, opts []Option) (settings, types.NamespacedName, error) {
+	s, err := s.with(at, opts)
+	if err == nil {
+		key, err = s.resolve(key)
+	}
+	return s, key, err
+}
+
 // checkRenewBelow needs both options, so it runs once all are applied.
 func (s settings) checkRenewBelow() error {
 	if s.renewBelow > s.ttl {
@@ -87,6 +97,13 @@ func checkText(what, text string, limit int) string {
 func checkPositive(d time.Duration) string {
 	if d <= 0 {
 		return fmt.Sprintf("%v is not positive: give a positive duration, or leave the option out", d)
+	}
+	return ""
+}
+
+func checkLimit(limit int) string {
+	if limit < 1 || limit > record.MaxLimit {
+		return fmt.Sprintf("the limit is %d: use 1 to %d, and spread more holders over several keys", limit, record.MaxLimit)
 	}
 	return ""
 }
@@ -130,5 +147,5 @@ func describe(problems field.ErrorList) string {
 // isNil also sees a nil pointer inside an interface.
 func isNil[T comparable](v T) bool {
 	value := reflect.ValueOf(v)
-	return !value.IsValid() || value.Kind() == reflect.Pointer && value.IsNil()
+	return !value.IsValid() || (value.Kind() == reflect.Pointer || value.Kind() == reflect.Func) && value.IsNil()
 }

@@ -1,6 +1,8 @@
 package record
 
 import (
+	"cmp"
+	"slices"
 	"strings"
 	"time"
 
@@ -12,21 +14,17 @@ const (
 	deleterTTL      = 15 * time.Second
 )
 
-// Abandoned reports whether the library created the Lease, and it has been free for idle, or has a Lock or
-// Claim on it that expired that long ago. A registered name is neither.
-func (r Record) Abandoned(idle time.Duration, now Now, skew time.Duration) bool {
-	if r.Labels[managedByKey] != managedByValue {
+// Idle reports whether the library created the Lease, and it has been free for d, or every Lock and Claim
+// on it expired that long ago. A registered name is never idle.
+func (r Reading) Idle(d time.Duration) bool {
+	if r.Labels[managedByKey] != managedByValue || r.IsName() {
 		return false
 	}
-	if !r.Free() {
-		now.Earliest = now.Earliest.Add(-idle)
-		return r.Kind() != Foreign && r.UntilExpired(0, now, skew) <= 0
+	if len(r.Holdings) == 0 {
+		last := cmp.Or(r.managers.written, r.freedAt(), r.Renewed())
+		return !last.IsZero() && r.Now.Earliest.Sub(last) >= d
 	}
-	last := r.managers.written
-	if freed, ok := strings.CutPrefix(r.Annotations[markerKey], freeMarker); ok && last.IsZero() {
-		last, _ = time.Parse(time.RFC3339, freed) // An unreadable time is no time.
-	}
-	return !last.IsZero() && now.Earliest.Sub(last) >= idle
+	return r.Kind() != Foreign && !slices.ContainsFunc(r.Holdings, func(h Holding) bool { return r.untilOld(h) > -d })
 }
 
 // Delete removes the Lease, provided that nothing at all has been written to it since r.
@@ -38,31 +36,46 @@ func (r Record) Delete() *Write {
 	if r.ResourceVersion != "" {
 		pre.ResourceVersion = &r.ResourceVersion
 	}
-	return &Write{Delete: &pre}
+	return &Write{Delete: &pre, ByWallClock: len(r.Holdings) > 0 && !r.IsName()}
 }
 
-// Doom takes the Lease in order to delete it. Fake clients need this: client-go's ignore a delete's
+// MarkForDelete takes the Lease in order to delete it. Fake clients need this: client-go's ignore a delete's
 // preconditions and controller-runtime's reuses resourceVersions, so there only a holder can delete safely.
-func (r Record) Doom(nonce string, now time.Time) *Write {
-	return r.Take(Hold{Kind: Lock, Holder: LockHolder(deleterIdentity, nonce), TTL: deleterTTL}, now)
+func (r Record) MarkForDelete(nonce string, now Now) *Write {
+	holder := LockHolder(deleterIdentity, nonce)
+	own := map[string]string{markerKey: string(Lock) + ":" + holder}
+	for key, value := range r.Annotations {
+		if key == termsKey || strings.HasPrefix(key, sharePrefix) {
+			own[key] = value // Unmark may need them again.
+		}
+	}
+	return r.take(holder, deleterTTL, Meta{}, own, now)
 }
 
-// DoomedBy returns the nonce of the Doom that holds the Lease, if one does.
-func (r Record) DoomedBy() (nonce string, doomed bool) {
+// MarkedBy returns the nonce of the MarkForDelete that holds the Lease, if one does.
+func (r Record) MarkedBy() (nonce string, marked bool) {
 	if r.Kind() != Lock {
 		return "", false
 	}
 	return strings.CutPrefix(r.Holder(), LockHolder(deleterIdentity, ""))
 }
 
-// Spare undoes a Doom whose delete failed, and gives the Lease back the hold that it had in before.
-func (r Record) Spare(before Record) *Write {
+// Unmark undoes a MarkForDelete whose delete failed, and gives the Lease back the hold that it had in before.
+func (r Record) Unmark(before Record) *Write {
 	return &Write{Manager: holdManager, Upkeep: true, Patch: Patch{
 		test(pathHolder, r.Holder()),
 		set(pathHolder, before.Spec.HolderIdentity),
 		set(pathDuration, before.Spec.LeaseDurationSeconds),
 		set(pathAcquired, before.Spec.AcquireTime),
 		set(pathRenewed, before.Spec.RenewTime),
-		set(entryPath(pathAnnotations, markerKey), before.Annotations[markerKey]),
+		set(annotationPath(markerKey), before.Annotations[markerKey]),
 	}}
+}
+
+// ClockProbe returns a write to send as a dry run. The server dates its reply as it would a real one.
+func (r Record) ClockProbe(now Now) *Write {
+	if !r.Exists {
+		return r.take(deleterIdentity, deleterTTL, Meta{}, nil, now)
+	}
+	return &Write{Patch: Patch{set(pathRenewed, stamp(r.nextRenewTime(now).Add(time.Hour)))}, Manager: holdManager, Dated: true}
 }

@@ -47,12 +47,28 @@ func (f NameFormat) Register(r Record, name string, owner types.NamespacedName, 
 		f.Prefix + "owner-namespace": owner.Namespace,
 		f.Prefix + "owner-name":      owner.Name,
 	})
-	return r.create(meta, coordinationv1.LeaseSpec{HolderIdentity: ptr.To(nameUnlocked)})
+	return &Write{
+		Create: r.newLease(meta, coordinationv1.LeaseSpec{HolderIdentity: ptr.To(nameUnlocked)}), Manager: holdManager,
+		check: func(got Record) bool { return got.NameUnlocked() && f.Owner(got) == owner },
+	}
 }
 
 // Owner returns a registration's owner. Old records have none.
 func (f NameFormat) Owner(r Record) types.NamespacedName {
 	return types.NamespacedName{Namespace: r.Annotations[f.Prefix+"owner-namespace"], Name: r.Annotations[f.Prefix+"owner-name"]}
+}
+
+// IsName reports whether r is a registration. No Lock or Claim may take it, and Prune leaves it alone.
+func (r Record) IsName() bool {
+	if !strings.HasPrefix(r.Key.Name, "n-") || len(r.Key.Name) != len("n-")+2*sha1.Size {
+		return false
+	}
+	for key := range r.Annotations {
+		if strings.HasSuffix(key, "/entity-type") {
+			return true
+		}
+	}
+	return r.Kind() == Foreign && (r.NameUnlocked() || r.NameLocked())
 }
 
 // NameUnlocked reports whether r is a registration at rest.
@@ -66,18 +82,24 @@ func (r Record) NameLockedBy(nonce string) bool {
 	return r.NameLocked() && r.Annotations[markerKey] == nameMarker+nonce
 }
 
-// WithDefaultTTL returns r with ttl as its duration if it has none. Korifi's locks have none, and must not
-// last for ever.
-func (r Record) WithDefaultTTL(ttl time.Duration) Record {
-	if r.Spec.LeaseDurationSeconds == nil {
-		r.Spec.LeaseDurationSeconds = ptr.To(seconds(ttl))
+// UntilNameUnlocked returns how long a registration stays locked. A lock with no duration of its own, as
+// Korifi writes it, lasts for defaultTTL.
+func (r Reading) UntilNameUnlocked(defaultTTL time.Duration) time.Duration {
+	if r.Free() || r.NameUnlocked() {
+		return 0
 	}
-	return r
+	lock := r.Holdings[0]
+	if lock.TTL == Forever {
+		lock.TTL = defaultTTL
+	}
+	return r.UntilExpired(lock)
 }
 
 // LockName locks a registration for ttl. Every locker has the same holder, so the marker says which it was.
-func (r Record) LockName(nonce string, ttl time.Duration, now time.Time) *Write {
-	return r.take(nameLocked, ttl, Meta{}.annotated(markerKey, nameMarker+nonce), now)
+func (r Reading) LockName(nonce string, ttl time.Duration) *Write {
+	w := r.take(nameLocked, ttl, Meta{}, map[string]string{markerKey: nameMarker + nonce}, r.Now)
+	w.ByWallClock = r.NameLocked() && !r.NameLockedBy(nonce)
+	return w
 }
 
 // UnlockName puts a registration back as Register made it.
@@ -87,7 +109,7 @@ func (r Record) UnlockName() *Write {
 		set(pathDuration, null), set(pathAcquired, null), set(pathRenewed, null), set(pathTransitions, null),
 	)
 	if _, marked := r.Annotations[markerKey]; marked {
-		p = append(p, removeAnnotation(markerKey)...)
+		p = append(p, removeEntry(pathAnnotations, markerKey)...)
 	}
-	return &Write{Patch: p, Manager: holdManager, Upkeep: true}
+	return &Write{Patch: p, Manager: holdManager, Upkeep: true, check: Record.NameUnlocked}
 }

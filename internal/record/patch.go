@@ -13,6 +13,7 @@ import (
 const (
 	pathUID         = "/metadata/uid"
 	pathRevision    = "/metadata/resourceVersion"
+	pathDeleted     = "/metadata/deletionTimestamp"
 	pathLabels      = "/metadata/labels"
 	pathAnnotations = "/metadata/annotations"
 	pathOwners      = "/metadata/ownerReferences"
@@ -27,9 +28,16 @@ const (
 // on every fake client.
 type Patch []operation
 
+// JSON returns the body of the request.
+func (p Patch) JSON() []byte {
+	body, _ := json.Marshal(p) // See value.
+	return body
+}
+
 type operation struct {
 	Op    string          `json:"op"`
 	Path  string          `json:"path"`
+	From  string          `json:"from,omitempty"`
 	Value json.RawMessage `json:"value,omitempty"`
 }
 
@@ -57,15 +65,17 @@ func set[T value](path string, v T) operation {
 
 func remove(path string) operation { return operation{Op: "remove", Path: path} }
 
-// removeAnnotation sets the annotation first, since removing one that has gone would fail the whole patch.
-func removeAnnotation(key string) Patch {
-	path := entryPath(pathAnnotations, key)
+// removeEntry sets a label or annotation first, since removing one that has gone would fail the whole patch.
+func removeEntry(mapPath, key string) Patch {
+	path := entryPath(mapPath, key)
 	return Patch{set(path, ""), remove(path)}
 }
 
 var pointerEscaper = strings.NewReplacer("~", "~0", "/", "~1")
 
 func entryPath(mapPath, key string) string { return mapPath + "/" + pointerEscaper.Replace(key) }
+
+func annotationPath(key string) string { return entryPath(pathAnnotations, key) }
 
 // setEntries adds want to the map at path, which was last seen as have, and keeps all other entries.
 func setEntries(path string, have, want map[string]string) Patch {
@@ -90,6 +100,9 @@ func (r Record) sameObject() Patch {
 	return Patch{test(pathUID, r.UID)}
 }
 
+// notTerminating fails the patch if the Lease has been deleted, and only a finalizer keeps it.
+func notTerminating() operation { return test(pathDeleted, null) }
+
 // sameVersion fails the patch unless the Lease still has r's Version. It tests field by field: a test of
 // the whole spec would never pass on a server whose Leases have a field that this build does not know.
 func (r Record) sameVersion() Patch {
@@ -100,10 +113,10 @@ func (r Record) sameVersion() Patch {
 		test(pathDuration, r.Spec.LeaseDurationSeconds),
 		test(pathTransitions, r.Spec.LeaseTransitions),
 	)
-	if r.timeless() && r.ResourceVersion != "" {
+	if r.canRecur() && r.ResourceVersion != "" {
 		p = append(p, test(pathRevision, r.ResourceVersion))
 	}
-	if r.timeless() && r.Fake() {
+	if r.canRecur() && r.Fake() {
 		// Nothing else tells a registered name from its next registration there.
 		p = append(p, test(pathAnnotations, r.Annotations))
 	}

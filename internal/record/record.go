@@ -1,7 +1,7 @@
-// Package record says what a stored Lease means and builds the conditional write for each step of the
-// protocol. It does no I/O and reads no clock.
+// Package record says what a stored Lease means, and builds the conditional write for each step of the
+// protocol. It does no I/O and reads no clock: time and chance come in as arguments.
 //
-// Annotation keys, their values and the field managers are stored format: see docs/format.md.
+// Keys, their values and the field managers are stored format: see docs/format.md.
 package record
 
 import (
@@ -10,13 +10,14 @@ import (
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
+	apivalidation "k8s.io/apimachinery/pkg/api/validation"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/ptr"
 )
 
 const (
-	// Prefix starts every annotation key that the library writes for itself.
+	// Prefix starts every annotation and label key that the library writes for itself.
 	Prefix = "leaselock/"
 
 	// markerKey holds "<kind>:<holderIdentity>" during a hold and "free:<time>" after it.
@@ -41,7 +42,7 @@ const (
 	Claim   Kind = "claim"
 )
 
-// Record is one reading of a Lease, or of its absence. Its maps and pointers are shared: never change them.
+// Record is one state of a Lease, or its absence. Its maps, slices and pointers are shared: never change them.
 type Record struct {
 	Key             types.NamespacedName
 	Exists          bool
@@ -52,6 +53,13 @@ type Record struct {
 	Annotations     map[string]string
 	Owners          []metav1.OwnerReference
 
+	// Terminating means that the Lease has been deleted, and stays only until its Finalizers are removed.
+	Terminating bool
+	Finalizers  []string
+
+	// Holdings is who is on the Lease, dead or alive: nobody, one exclusive holder, or shares in slot order.
+	Holdings []Holding
+
 	managers managers
 }
 
@@ -60,7 +68,7 @@ func Absent(key types.NamespacedName) Record { return Record{Key: key} }
 
 // Parse reads a Lease. It accepts any combination of missing or extreme fields.
 func Parse(lease *coordinationv1.Lease) Record {
-	return Record{
+	r := Record{
 		Key:             types.NamespacedName{Namespace: lease.Namespace, Name: lease.Name},
 		Exists:          true,
 		UID:             lease.UID,
@@ -69,8 +77,17 @@ func Parse(lease *coordinationv1.Lease) Record {
 		Labels:          lease.Labels,
 		Annotations:     lease.Annotations,
 		Owners:          lease.OwnerReferences,
+		Terminating:     lease.DeletionTimestamp != nil,
+		Finalizers:      lease.Finalizers,
 		managers:        parseManagers(lease.ManagedFields),
 	}
+	switch {
+	case r.Shared():
+		r.Holdings = r.parseShares()
+	case !r.Free():
+		r.Holdings = []Holding{r.parseExclusive()}
+	}
+	return r
 }
 
 // Holder returns holderIdentity, which is empty when the Lease is free.
@@ -80,31 +97,13 @@ func (r Record) Holder() string { return ptr.Deref(r.Spec.HolderIdentity, "") }
 func (r Record) Free() bool { return r.Holder() == "" }
 
 // Kind reads the marker. Other implementations replace the spec and keep our annotations, so a marker
-// counts only while it names the current holder.
+// counts only while it names the current holder. A group of shares is marked as a Lock.
 func (r Record) Kind() Kind {
 	kind, holder, _ := strings.Cut(r.Annotations[markerKey], ":")
 	if k := Kind(kind); (k == Lock || k == Claim) && holder == r.Holder() && holder != "" {
 		return k
 	}
 	return Foreign
-}
-
-// HolderName returns the holder without the random part that a Lock adds.
-func (r Record) HolderName() string {
-	if r.Kind() == Lock {
-		return identityOf(r.Holder())
-	}
-	return r.Holder()
-}
-
-// LockHolder returns the holderIdentity for one acquisition of a Lock. The nonce holds no underscore.
-func LockHolder(identity, nonce string) string { return identity + "_" + nonce }
-
-func identityOf(lockHolder string) string {
-	if i := strings.LastIndexByte(lockHolder, '_'); i > 0 {
-		return lockHolder[:i]
-	}
-	return lockHolder
 }
 
 // Acquired returns acquireTime, or the zero time.
@@ -118,7 +117,7 @@ func (r Record) Fake() bool { return r.Exists && r.UID == "" }
 
 // Size returns roughly how many bytes of text the Record keeps alive.
 func (r Record) Size() int {
-	meta := metav1.ObjectMeta{Labels: r.Labels, Annotations: r.Annotations, OwnerReferences: r.Owners}
+	meta := metav1.ObjectMeta{Labels: r.Labels, Annotations: r.Annotations, OwnerReferences: r.Owners, Finalizers: r.Finalizers}
 	size := meta.Size() + r.Spec.Size()
 	for _, other := range r.managers.others {
 		size += len(other.fields)
@@ -126,9 +125,18 @@ func (r Record) Size() int {
 	return size
 }
 
-// Token returns the fencing token of a hold, given the reply to the write that granted it.
+// AnnotationRoom returns how many more bytes of annotations the server would accept.
+func (r Record) AnnotationRoom() int {
+	room := apivalidation.TotalAnnotationSizeLimitB
+	for key, value := range r.Annotations {
+		room -= len(key) + len(value)
+	}
+	return room
+}
+
+// Token returns the fencing token of a hold, given the first Record in which its holder saw it.
 func (r Record) Token() int64 {
-	if revision, ok := r.revision(); ok {
+	if revision, ok := r.Revision(); ok {
 		return revision
 	}
 	return int64(ptr.Deref(r.Spec.LeaseTransitions, 0)) + 1
@@ -136,20 +144,21 @@ func (r Record) Token() int64 {
 
 // Follows reports whether r was stored after other, and whether that can be told at all.
 func (r Record) Follows(other Record) (follows, known bool) {
-	mine, ok := r.revision()
-	theirs, otherOK := other.revision()
+	mine, ok := r.Revision()
+	theirs, otherOK := other.Revision()
 	return mine > theirs, ok && otherOK && r.UID != ""
 }
 
-func (r Record) revision() (int64, bool) {
+// Revision returns the resourceVersion as a number, if it is one.
+func (r Record) Revision() (int64, bool) {
 	revision, err := strconv.ParseInt(r.ResourceVersion, 10, 64)
 	return revision, err == nil
 }
 
-// Version identifies one state of a hold. Every acquisition, renewal and release changes it; queue
-// entries and other metadata do not.
+// Version identifies one state of the spec. Every acquisition and renewal changes it, as does the release
+// that frees the Lease. Queue entries and other metadata do not.
 type Version struct {
-	exists                bool
+	exists, terminating   bool
 	uid                   types.UID
 	holder, revision      string
 	acquired, renewed     int64
@@ -160,6 +169,7 @@ type Version struct {
 func (r Record) Version() Version {
 	v := Version{
 		exists:      r.Exists,
+		terminating: r.Terminating,
 		uid:         r.UID,
 		holder:      r.Holder(),
 		acquired:    r.Acquired().UnixMicro(),
@@ -167,15 +177,24 @@ func (r Record) Version() Version {
 		duration:    ptr.Deref(r.Spec.LeaseDurationSeconds, -1),
 		transitions: ptr.Deref(r.Spec.LeaseTransitions, -1),
 	}
-	if r.timeless() {
+	if r.canRecur() {
 		v.revision = r.ResourceVersion
 	}
 	return v
 }
 
-// timeless reports a hold without renewTime. Its spec can come back unchanged after a release and a new
-// acquisition, so only resourceVersion tells two such holds apart.
-func (r Record) timeless() bool { return !r.Free() && r.Renewed().IsZero() }
+// canRecur reports a hold whose spec can come back unchanged after a release and a new acquisition, so that
+// only resourceVersion tells the two apart. That is a hold without renewTime, or a registered name, which
+// Korifi locks and unlocks without touching the times.
+func (r Record) canRecur() bool { return !r.Free() && (r.Renewed().IsZero() || r.IsName()) }
+
+// SameAcquisition reports whether r shows the acquisition that seen does, however often renewed since.
+func (r Record) SameAcquisition(seen Record) bool {
+	return r.UID == seen.UID && r.Holder() == seen.Holder() &&
+		ptr.Equal(r.Spec.LeaseTransitions, seen.Spec.LeaseTransitions) &&
+		(seen.Acquired().IsZero() || r.Acquired().Equal(seen.Acquired())) && // A renewal fills in a missing one.
+		(!r.IsName() || r.managers.otherHolds == seen.managers.otherHolds) // Korifi has not locked it anew.
+}
 
 func timeOf(t *metav1.MicroTime) time.Time {
 	if t == nil {

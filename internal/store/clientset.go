@@ -26,21 +26,21 @@ func (c clientset) get(ctx context.Context, key types.NamespacedName) (*coordina
 	return c.plain.Leases(key.Namespace).Get(ctx, key.Name, metav1.GetOptions{})
 }
 
-func (c clientset) create(ctx context.Context, w *record.Write) (*coordinationv1.Lease, error) {
-	return c.plain.Leases(w.Create.Namespace).Create(ctx, w.Create, metav1.CreateOptions{FieldManager: w.Manager})
+func (c clientset) create(ctx context.Context, w *record.Write, dryRun []string) (*coordinationv1.Lease, error) {
+	return c.plain.Leases(w.Create.Namespace).Create(ctx, w.Create, metav1.CreateOptions{FieldManager: w.Manager, DryRun: dryRun})
 }
 
-func (c clientset) patch(ctx context.Context, key types.NamespacedName, w *record.Write, body []byte) (*coordinationv1.Lease, error) {
+func (c clientset) patch(ctx context.Context, key types.NamespacedName, w *record.Write, dryRun []string) (*coordinationv1.Lease, error) {
 	leases := c.plain
 	if w.Upkeep {
 		leases = c.upkeep
 	}
-	return leases.Leases(key.Namespace).Patch(ctx, key.Name, types.JSONPatchType, body, patchOptions(w))
+	return leases.Leases(key.Namespace).Patch(ctx, key.Name, types.JSONPatchType, w.Patch.JSON(), patchOptions(w, dryRun))
 }
 
 // patchOptions turns off the search for unknown fields, which costs the server a second parse of the patch.
-func patchOptions(w *record.Write) metav1.PatchOptions {
-	return metav1.PatchOptions{FieldManager: w.Manager, FieldValidation: metav1.FieldValidationIgnore}
+func patchOptions(w *record.Write, dryRun []string) metav1.PatchOptions {
+	return metav1.PatchOptions{FieldManager: w.Manager, FieldValidation: metav1.FieldValidationIgnore, DryRun: dryRun}
 }
 
 func (c clientset) delete(ctx context.Context, key types.NamespacedName, pre *metav1.Preconditions) error {

@@ -1,56 +1,57 @@
 package store
 
 import (
-	"net/http"
 	"sync/atomic"
 	"time"
 
 	"github.com/leaselock/leaselock/internal/record"
 )
 
-// clock follows the API server's clock through the Date header of its replies.
+// sampleLife is how long the server's own word on the time is believed over other clocks.
+const sampleLife = 10 * time.Minute
+
+// clock sets the local clock beside two others. The time in managedFields is the API server's own word. The
+// Date header comes with every reply, but a proxy may have written it.
 type clock struct {
-	last atomic.Pointer[sample]
+	server, date atomic.Pointer[sample]
 }
 
-// sample says that at some moment between sent and received the server's clock showed date, plus less
-// than a second.
+// sample says that at some moment between sent and received a clock showed this time, plus less than a second.
 type sample struct {
-	date, sent, received time.Time
+	shown, sent, received time.Time
+}
+
+// bounds returns what the sampled clock can show at the local time given, and whether that agrees.
+func (s *sample) bounds(local time.Time) (earliest, latest time.Time, agrees bool) {
+	earliest, latest = s.shown.Add(local.Sub(s.received)), s.shown.Add(local.Sub(s.sent)+time.Second)
+	return earliest, latest, !local.Before(earliest) && !local.After(latest)
 }
 
 func (c *clock) read(local time.Time) record.Now {
-	s := c.last.Load()
-	wall := local.Round(0)
-	if s == nil {
-		return record.LocalNow(wall)
-	}
-	earliest := s.date.Add(local.Sub(s.received))
-	latest := s.date.Add(local.Sub(s.sent) + time.Second)
-	if wall.Before(earliest) || wall.After(latest) {
-		return record.Now{Local: wall, Stamp: earliest, Earliest: earliest, Latest: latest, Server: true}
-	}
-	// The local clock agrees with the server's, and is finer.
-	return record.Now{Local: wall, Stamp: wall, Earliest: earliest, Latest: wall, Server: true}
+	return reckon(local, c.server.Load(), c.date.Load())
 }
 
-// dateReader is the http.RoundTripper that feeds a clock.
-type dateReader struct {
-	next  http.RoundTripper
-	clock *clock
-}
-
-func (d dateReader) RoundTrip(req *http.Request) (*http.Response, error) {
-	sent := time.Now()
-	resp, err := d.next.RoundTrip(req)
-	// Other errors may come from a load balancer, with a clock of its own.
-	if err == nil && (resp.StatusCode < http.StatusMultipleChoices || resp.StatusCode == http.StatusNotFound) {
-		if date, err := http.ParseTime(resp.Header.Get("Date")); err == nil {
-			d.clock.last.Store(&sample{date: date, sent: sent, received: time.Now()})
-		}
+// reckon never lets one clock alone make a hold look older than it is: Earliest is behind the local clock
+// and the second one both.
+func reckon(local time.Time, server, date *sample) record.Now {
+	now := record.LocalNow(local)
+	if server != nil && local.Sub(server.received) > sampleLife {
+		server = nil
 	}
-	return resp, err
+	second := server
+	if second == nil {
+		second = date
+	}
+	if second == nil {
+		return now
+	}
+	earliest, latest, agrees := second.bounds(local)
+	now.Checked, now.Disputed = agrees || server != nil, !agrees && server == nil
+	if earliest.Before(now.Earliest) {
+		now.Earliest = earliest
+	}
+	if !agrees {
+		now.Stamp, now.Latest = earliest, latest
+	}
+	return now
 }
-
-// WrappedRoundTripper lets client-go reach the transport underneath.
-func (d dateReader) WrappedRoundTripper() http.RoundTripper { return d.next }

@@ -7,26 +7,35 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	coordinationv1client "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/transport"
 )
 
 // qps limits all requests but renewals and releases, whose rate the number of holds already bounds.
 const qps = 1000
 
-// ForConfig returns a Store with a client of its own, which speaks protobuf, shares no rate limiter with
-// cfg's other users, and reads the server's clock. It does not change cfg.
+// ForConfig returns a Store with a client of its own, which shares no rate limiter with cfg's other users,
+// reads the Date header, and can change its connection. It speaks protobuf unless cfg asks for JSON. It
+// does not change cfg.
 func ForConfig(cfg *rest.Config) (*Store, error) {
-	s := &Store{}
+	s := &Store{line: &connection{}}
 	own := *cfg
 	own.ContentConfig = rest.ContentConfig{
 		ContentType:        runtime.ContentTypeProtobuf,
 		AcceptContentTypes: runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON,
+	}
+	if cfg.ContentType == runtime.ContentTypeJSON || cfg.ContentType == "" && cfg.AcceptContentTypes == runtime.ContentTypeJSON {
+		own.ContentConfig = rest.ContentConfig{ContentType: runtime.ContentTypeJSON, AcceptContentTypes: runtime.ContentTypeJSON}
 	}
 	own.RateLimiter, own.QPS, own.Burst = nil, qps, qps
 	own.Timeout = 0 // It would cut watches short, and every other request has a deadline.
 	if own.UserAgent == "" {
 		own.UserAgent = rest.DefaultKubernetesUserAgent()
 	}
-	own.Wrap(func(next http.RoundTripper) http.RoundTripper { return dateReader{next: next, clock: &s.clock} })
+	own.WrapTransport = transport.Wrappers(
+		func(next http.RoundTripper) http.RoundTripper { s.line.next = next; return s.line },
+		cfg.WrapTransport,
+		func(next http.RoundTripper) http.RoundTripper { return replyReader{next: next, clock: &s.clock} },
+	)
 	c, err := coordinationv1client.NewForConfig(&own)
 	if err != nil {
 		return nil, err

@@ -3,7 +3,7 @@ package store
 import (
 	"context"
 	"errors"
-	"reflect"
+	"strings"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -20,8 +20,12 @@ import (
 
 var (
 	leaseKind      = coordinationv1.SchemeGroupVersion.WithKind("Lease")
-	errCannotWatch = errors.New("this client cannot watch")
+	errCannotWatch = Final(errors.New("this client cannot watch"))
+	errDryRun      = Final(errors.New("the client makes every write a dry run, which stores nothing: use one without DryRun"))
 )
+
+// cachedContinue is the continue token of every List that a manager's cache serves, and the cache refuses it.
+const cachedContinue = "continue-not-supported"
 
 // ForClient returns a Store over a controller-runtime client or its fake.
 func ForClient(c client.Client) *Store { return &Store{backend: controller{c}} }
@@ -40,14 +44,37 @@ func Stub(kind schema.GroupVersionKind, key types.NamespacedName) *unstructured.
 
 // GetLive fills in a Stub from the server, and starts no informer.
 //
-// A manager's client sends Unstructured reads past its cache unless it was built with Cache.Unstructured,
-// which Cluster API's managers are. It never caches a subresource, and the subresource with no name is the
-// object itself. Fakes refuse that request and wrappers expect a Get, so only the bare client is sent it.
+// A manager's client may serve a Get from its cache, but never a subresource, and the subresource with no
+// name is the object itself. The fake, which has no cache, says that it does not support that request.
 func GetLive(ctx context.Context, c client.Client, u *unstructured.Unstructured) error {
-	if reflect.TypeOf(c).String() == "*client.client" {
-		return c.SubResource("").Get(ctx, u.DeepCopy(), u)
+	err := c.SubResource("").Get(ctx, u.DeepCopy(), u)
+	if err != nil && strings.Contains(err.Error(), "does not support get") {
+		return c.Get(ctx, client.ObjectKeyFromObject(u), u)
 	}
-	return c.Get(ctx, client.ObjectKeyFromObject(u), u)
+	return err
+}
+
+// dryRunSpy is an option that finds out whether a wrapper has made the request a dry run. It keeps a pointer
+// into the options that it is applied to, and looks there once all the others have been applied too.
+type dryRunSpy struct{ dryRun *[]string }
+
+func (s *dryRunSpy) ApplyToCreate(o *client.CreateOptions) { s.dryRun = &o.DryRun }
+func (s *dryRunSpy) ApplyToPatch(o *client.PatchOptions)   { s.dryRun = &o.DryRun }
+func (s *dryRunSpy) ApplyToDelete(o *client.DeleteOptions) { s.dryRun = &o.DryRun }
+
+// verdict returns the request's error, or errDryRun if it succeeded as a dry run that nobody asked for.
+func (s *dryRunSpy) verdict(err error, asked []string) error {
+	if err == nil && len(asked) == 0 && s.dryRun != nil && len(*s.dryRun) > 0 {
+		return errDryRun
+	}
+	return err
+}
+
+// PatchLive applies a JSON Patch to a Stub's object, and fails if the client only pretends to.
+func PatchLive(ctx context.Context, c client.Client, u *unstructured.Unstructured, p record.Patch, opts metav1.PatchOptions) error {
+	spy := &dryRunSpy{}
+	all := &client.PatchOptions{DryRun: opts.DryRun, FieldManager: opts.FieldManager, FieldValidation: opts.FieldValidation}
+	return spy.verdict(c.Patch(ctx, u, client.RawPatch(types.JSONPatchType, p.JSON()), all, spy), opts.DryRun)
 }
 
 func (c controller) get(ctx context.Context, key types.NamespacedName) (*coordinationv1.Lease, error) {
@@ -58,31 +85,31 @@ func (c controller) get(ctx context.Context, key types.NamespacedName) (*coordin
 	return toLease(u)
 }
 
-func (c controller) create(ctx context.Context, w *record.Write) (*coordinationv1.Lease, error) {
+func (c controller) create(ctx context.Context, w *record.Write, dryRun []string) (*coordinationv1.Lease, error) {
 	content, err := runtime.DefaultUnstructuredConverter.ToUnstructured(w.Create)
 	if err != nil {
 		return nil, err
 	}
 	u := &unstructured.Unstructured{Object: content}
 	u.SetGroupVersionKind(leaseKind)
-	if err := c.c.Create(ctx, u, client.FieldOwner(w.Manager)); err != nil {
+	spy := &dryRunSpy{}
+	if err := spy.verdict(c.c.Create(ctx, u, &client.CreateOptions{FieldManager: w.Manager, DryRun: dryRun}, spy), dryRun); err != nil {
 		return nil, err
 	}
 	return toLease(u)
 }
 
-func (c controller) patch(ctx context.Context, key types.NamespacedName, w *record.Write, body []byte) (*coordinationv1.Lease, error) {
-	u, opts := Stub(leaseKind, key), patchOptions(w)
-	err := c.c.Patch(ctx, u, client.RawPatch(types.JSONPatchType, body),
-		client.FieldOwner(opts.FieldManager), client.FieldValidation(opts.FieldValidation))
-	if err != nil {
+func (c controller) patch(ctx context.Context, key types.NamespacedName, w *record.Write, dryRun []string) (*coordinationv1.Lease, error) {
+	u := Stub(leaseKind, key)
+	if err := PatchLive(ctx, c.c, u, w.Patch, patchOptions(w, dryRun)); err != nil {
 		return nil, err
 	}
 	return toLease(u)
 }
 
 func (c controller) delete(ctx context.Context, key types.NamespacedName, pre *metav1.Preconditions) error {
-	return c.c.Delete(ctx, Stub(leaseKind, key), client.Preconditions(*pre))
+	spy := &dryRunSpy{}
+	return spy.verdict(c.c.Delete(ctx, Stub(leaseKind, key), client.Preconditions(*pre), spy), nil)
 }
 
 func (c controller) list(ctx context.Context, namespace string, opts metav1.ListOptions) (*coordinationv1.LeaseList, error) {
@@ -96,6 +123,12 @@ func (c controller) list(ctx context.Context, namespace string, opts metav1.List
 	})
 	if err != nil {
 		return nil, err
+	}
+	if u.GetContinue() == cachedContinue {
+		if u.SetContinue(""); opts.Limit > 0 && int64(len(u.Items)) >= opts.Limit {
+			opts.Limit = 0 // The cache has cut the list short, and has no next page.
+			return c.list(ctx, namespace, opts)
+		}
 	}
 	list := &coordinationv1.LeaseList{}
 	return list, runtime.DefaultUnstructuredConverter.FromUnstructured(u.UnstructuredContent(), list)

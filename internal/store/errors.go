@@ -14,96 +14,163 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 )
 
-type verb string
+type verb uint
 
 const (
-	verbGet    verb = "get"
-	verbCreate verb = "create"
-	verbPatch  verb = "patch"
-	verbDelete verb = "delete"
-	verbList   verb = "list"
-	verbWatch  verb = "watch"
+	verbGet verb = iota
+	verbList
+	verbWatch
+	verbCreate
+	verbPatch
+	verbDelete
 )
+
+func (v verb) String() string {
+	return [...]string{"get", "list", "watch", "create", "patch", "delete"}[v]
+}
+
+func (v verb) writes() bool { return v >= verbCreate }
 
 // Fault says what a failed request means for the next one.
 type Fault int
 
 // The faults.
 const (
-	// Lasting will fail the same way again. Nothing was written.
-	Lasting Fault = iota
-	// Race means that the write's condition did not hold. Nothing was written.
+	// Permanent will fail the same way again. Nothing was written.
+	Permanent Fault = iota
+	// Denied is a refusal of the credentials or the role. Nothing was written.
+	Denied
+	// Race means that the write's condition did not hold, or that the Lease is absent. Nothing was written.
 	Race
-	// Refused is a 422 with a reason: a denial, unless a read shows that the Lease has moved on.
-	Refused
+	// Rejected is a 422 or 400 with a reason: a denial, unless a read shows that the Lease has moved on.
+	Rejected
 	// Busy asks to try again later. Nothing was written.
 	Busy
-	// Passing may succeed next time. A write may have landed, or may still land.
-	Passing
-	// Unknown is an error of no known sort. It is handled as Passing, but never for long.
+	// Transient may succeed next time. A write may have landed, or may still land.
+	Transient
+	// Unknown is an error of no known sort. It is handled as Transient, but never for long.
 	Unknown
 )
 
-// Error is a failed request. Its text names the fix, where there is one.
-type Error struct {
-	verb  verb
-	fault Fault
-	err   error
+func (f Fault) String() string {
+	return [...]string{"Permanent", "Denied", "Race", "Rejected", "Busy", "Transient", "Unknown"}[f]
 }
 
-func newError(v verb, err error) *Error { return &Error{verb: v, fault: classify(v, err), err: err} }
+// Error is a failed request. Its text names the fix, where there is one.
+type Error struct {
+	verb     verb
+	fault    Fault
+	err      error
+	repeated bool // the client sent the request more than once
+}
 
 func (e *Error) Unwrap() error { return e.err }
 
-func (e *Error) Error() string {
-	return fmt.Sprintf("%s lease: %v%s", e.verb, e.err, e.advice())
-}
+func (e *Error) Error() string { return fmt.Sprintf("%s lease: %v%s", e.verb, e.err, e.advice()) }
 
 func (e *Error) advice() string {
+	text := e.err.Error()
 	switch {
-	case e.fault != Lasting && e.fault != Refused:
+	case apierrors.IsUnexpectedServerError(e.err) && e.verb != verbWatch:
+		return " (this answer is not the API server's: check the proxy or load balancer in front of it)"
+	case e.fault != Permanent && e.fault != Denied && e.fault != Rejected:
 		return ""
 	case apierrors.HasStatusCause(e.err, corev1.NamespaceTerminatingCause):
 		return " (the namespace is terminating: keep the Lease in one that outlives what it guards)"
 	case apierrors.IsNotFound(e.err) && e.verb == verbCreate:
 		return " (the namespace is missing: create it, or name another)"
-	case strings.Contains(e.err.Error(), "denied"):
-		return " (denied by admission: change the policy, or the Lease's labels and annotations)"
-	case apierrors.IsForbidden(e.err):
-		return fmt.Sprintf(" (forbidden: the role needs the verb %q on leases.coordination.k8s.io)", e.verb)
 	case apierrors.IsUnauthorized(e.err):
 		return " (check the client's credentials)"
+	case e.fault == Denied:
+		return fmt.Sprintf(" (forbidden: the role needs the verb %q on leases.coordination.k8s.io)", e.verb)
+	case strings.Contains(text, "denied"):
+		return " (denied by admission: change the policy, or the Lease's labels and annotations)"
+	case strings.Contains(text, "quota"):
+		return " (a ResourceQuota refuses it: raise count/leases.coordination.k8s.io, or prune idle Leases)"
+	case strings.Contains(text, "blockOwnerDeletion"):
+		return " (leave BlockOwnerDeletion unset, or allow update on the owner's finalizers)"
+	case strings.Contains(text, "ownerRef"):
+		return ` (to change the owners of a Lease, the role needs the verb "delete" on it)`
+	case apierrors.IsForbidden(e.err):
+		return fmt.Sprintf(" (the server forbids %q for the reason that it gives)", e.verb)
 	}
 	return ""
 }
 
-// FaultOf returns the Fault of the request that err wraps. Any other error is Lasting.
+func asError(err error) *Error {
+	var e *Error
+	errors.As(err, &e)
+	return e
+}
+
+// FaultOf returns the Fault of the request that err wraps. Anything else is Permanent.
 func FaultOf(err error) Fault {
-	if e := (*Error)(nil); errors.As(err, &e) {
+	if e := asError(err); e != nil {
 		return e.fault
 	}
-	return Lasting
+	return Permanent
 }
+
+// MayHaveLanded reports whether a write that failed with err may have been stored all the same.
+func MayHaveLanded(err error) bool {
+	e := asError(err)
+	return e != nil && (e.fault == Transient || e.fault == Unknown || e.repeated)
+}
+
+type finalError struct{ error }
+
+func (e finalError) Unwrap() error { return e.error }
+
+// Final marks an error of a backend as one that no retry will mend, whatever it looks like.
+func Final(err error) error { return finalError{err} }
 
 func classify(v verb, err error) Fault {
 	var status apierrors.APIStatus
-	if !errors.As(err, &status) {
+	switch {
+	case errors.As(err, &finalError{}):
+		return Permanent
+	case !errors.As(err, &status):
 		return classifyPlain(v, err)
+	case apierrors.IsUnexpectedServerError(err):
+		return classifyForeign(status.Status().Code)
 	}
 	switch code := status.Status().Code; {
+	case code == http.StatusNotFound && !saysNotFound(status):
+		return Transient // The server does not serve Leases yet.
 	case v == verbPatch && FailedTest(err),
 		v == verbCreate && apierrors.IsAlreadyExists(err),
-		v == verbDelete && apierrors.IsConflict(err),
-		v != verbCreate && v != verbList && apierrors.IsNotFound(err):
+		(v == verbDelete || v == verbPatch) && apierrors.IsConflict(err),
+		v != verbCreate && v != verbList && code == http.StatusNotFound:
 		return Race
-	case v == verbPatch && apierrors.IsInvalid(err):
-		return Refused
+	case v == verbPatch && (apierrors.IsInvalid(err) || apierrors.IsBadRequest(err)):
+		return Rejected
+	case code == http.StatusUnauthorized, code == http.StatusForbidden && strings.Contains(err.Error(), " cannot "+v.String()+" "):
+		return Denied
 	case code == http.StatusTooManyRequests, code == http.StatusConflict:
 		return Busy
 	case code == http.StatusRequestTimeout, code >= http.StatusInternalServerError:
-		return Passing
+		return Transient
 	}
-	return Lasting
+	return Permanent
+}
+
+// saysNotFound tells `leases "x" not found` from the 404 for a path that is not served.
+func saysNotFound(status apierrors.APIStatus) bool {
+	return !strings.HasPrefix(status.Status().Message, "the server could not find the requested resource")
+}
+
+// classifyForeign sorts an answer that has no Status in it, and so is a proxy's. It proves nothing about the Lease.
+func classifyForeign(code int32) Fault {
+	switch code {
+	case http.StatusUnauthorized, http.StatusForbidden:
+		return Denied
+	case http.StatusTooManyRequests:
+		return Busy // The API server's own flow control answers so.
+	case http.StatusBadRequest, http.StatusMethodNotAllowed, http.StatusNotAcceptable,
+		http.StatusRequestEntityTooLarge, http.StatusUnsupportedMediaType:
+		return Unknown
+	}
+	return Transient
 }
 
 func classifyPlain(v verb, err error) Fault {
@@ -114,24 +181,25 @@ func classifyPlain(v verb, err error) Fault {
 	switch {
 	case v == verbPatch && FailedTest(err):
 		return Race
-	case errors.As(err, &certErr), errors.Is(err, errCannotWatch):
-		return Lasting
+	case errors.As(err, &certErr):
+		return Permanent
 	case strings.Contains(err.Error(), "client rate limiter"):
 		return Busy
 	case errors.As(err, &netErr), errors.Is(err, context.Canceled),
 		errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
-		return Passing
+		return Transient
 	}
 	return Unknown
 }
 
 // FailedTest reports whether err says that a JSON Patch did not apply. The server answers that with a 422
-// that gives no reason, and the fakes with the patch library's own error. Should either wording change,
-// the fault becomes Refused or Unknown, and both lead to a fresh read too.
+// that gives no reason, and the fakes with the patch library's own error. Any other wording becomes
+// Rejected or Unknown, and both lead to a fresh read too.
 func FailedTest(err error) bool {
 	text := err.Error()
 	if status := apierrors.APIStatus(nil); errors.As(err, &status) {
-		return apierrors.IsInvalid(err) && strings.HasPrefix(text, "the server rejected our request")
+		return apierrors.IsInvalid(err) && !apierrors.IsUnexpectedServerError(err) &&
+			strings.HasPrefix(text, "the server rejected our request")
 	}
 	return strings.Contains(text, "test failed") || strings.Contains(text, "operation does not apply")
 }

@@ -2,6 +2,8 @@ package store
 
 import (
 	"context"
+	"errors"
+	"strconv"
 	"sync/atomic"
 	"time"
 
@@ -10,9 +12,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/fields"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
 
+	"github.com/leaselock/leaselock/internal/chance"
 	"github.com/leaselock/leaselock/internal/record"
 )
 
@@ -21,50 +23,73 @@ const (
 	maxRewatch = 5 * time.Second
 )
 
-// Feed follows one Lease by watch, and opens the watch again when it breaks. It keeps only the newest
-// state, so a slow reader never holds up the stream.
-type Feed struct {
-	changes chan *coordinationv1.Lease
-	broken  atomic.Bool
-	stop    context.CancelFunc
+// A Change is news of a Lease. If it has no Lease and is not Hidden, something may have changed: read it.
+type Change struct {
+	Lease *coordinationv1.Lease
+	// Hidden means that the Lease no longer matches the Feed's label selector. It may also have been deleted.
+	Hidden bool
+	// Panic is set if the client panicked.
+	Panic error
 }
 
-// Follow starts a Feed of what happens to a Lease after from. The caller must Stop it.
-func (s *Store) Follow(ctx context.Context, from record.Record) *Feed {
+// Feed follows one Lease by watch, and opens the watch again when it breaks. It keeps only the newest
+// Change, so a slow reader never holds up the stream.
+type Feed struct {
+	changes       chan Change
+	broken, heard atomic.Bool
+	stop          context.CancelFunc
+}
+
+// Follow starts a Feed of a Lease, while it matches the label selector. The caller must Stop it.
+//
+// With replay, the first event repeats from, which shows that the watch works.
+func (s *Store) Follow(ctx context.Context, from record.Record, selector string, replay bool) *Feed {
 	ctx, stop := context.WithCancel(ctx)
-	f := &Feed{changes: make(chan *coordinationv1.Lease, 1), stop: stop}
-	go f.run(ctx, s.backend, from)
+	f := &Feed{changes: make(chan Change, 1), stop: stop}
+	opts := metav1.ListOptions{
+		FieldSelector:   fields.OneTermEqualSelector(metav1.ObjectNameField, from.Key.Name).String(),
+		LabelSelector:   selector,
+		ResourceVersion: from.ResourceVersion,
+	}
+	if revision, ok := from.Revision(); ok && replay && revision > 1 && !from.Fake() {
+		opts.ResourceVersion = strconv.FormatInt(revision-1, 10)
+	}
+	go func() {
+		if err := catchPanic(func() error { f.run(ctx, s, from, opts); return nil }); err != nil {
+			f.publish(Change{Panic: err})
+		}
+	}()
 	return f
 }
 
-// Changes delivers the Lease's newest state. A nil means that something may have changed: read it.
-func (f *Feed) Changes() <-chan *coordinationv1.Lease { return f.changes }
+// Changes delivers the newest Change.
+func (f *Feed) Changes() <-chan Change { return f.changes }
 
 // Broken reports that the watch has failed or closed, so that for now the caller must poll.
 func (f *Feed) Broken() bool { return f.broken.Load() }
 
+// Heard reports whether the watch has delivered anything.
+func (f *Feed) Heard() bool { return f.heard.Load() }
+
 // Stop ends the Feed.
 func (f *Feed) Stop() { f.stop() }
 
-func (f *Feed) run(ctx context.Context, b backend, from record.Record) {
-	opts := metav1.ListOptions{
-		FieldSelector:   fields.OneTermEqualSelector(metav1.ObjectNameField, from.Key.Name).String(),
-		ResourceVersion: from.ResourceVersion,
-	}
+func (f *Feed) run(ctx context.Context, s *Store, from record.Record, opts metav1.ListOptions) {
 	gap := from.Fake() // Fakes start a watch from the present, whatever is asked.
 	for pause := minRewatch; ; pause = min(2*pause, maxRewatch) {
-		w, err := b.watch(ctx, from.Key.Namespace, opts)
+		w, err := s.backend.watch(ctx, from.Key.Namespace, opts)
 		if err == nil && w != nil {
+			s.rights.worked(from.Key.Namespace, verbWatch)
 			f.broken.Store(false)
 			if gap {
-				f.publish(nil)
+				f.publish(Change{})
 			}
-			f.drain(ctx, w, from.Key.Name)
+			f.drain(ctx, w, from, opts.LabelSelector != "")
 		}
 		if !f.broken.Swap(true) {
-			f.publish(nil)
+			f.publish(Change{})
 		}
-		if err != nil && classify(verbWatch, err) == Lasting && !apierrors.IsResourceExpired(err) && !apierrors.IsGone(err) {
+		if err != nil && !worthRewatching(err, s.rights.entry(from.Key.Namespace, verbWatch).Load()) {
 			return
 		}
 		// The Lease's own resourceVersion may be too old to watch from, so start from any and read again.
@@ -72,24 +97,39 @@ func (f *Feed) run(ctx context.Context, b backend, from record.Record) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(wait.Jitter(pause, 1)):
+		case <-time.After(pause + chance.From(ctx).UpTo(pause)):
 		}
 	}
 }
 
-func (f *Feed) drain(ctx context.Context, w watch.Interface, name string) {
+func worthRewatching(err error, hasWorked bool) bool {
+	switch classify(verbWatch, err) {
+	case Permanent:
+		return apierrors.IsResourceExpired(err) || apierrors.IsGone(err) || hasWorked && !errors.Is(err, errCannotWatch)
+	case Denied:
+		return hasWorked
+	}
+	return true
+}
+
+func (f *Feed) drain(ctx context.Context, w watch.Interface, from record.Record, selective bool) {
+	events := w.ResultChan()
+	if from.Fake() {
+		defer fakeWatchers.add(events)()
+	}
 	defer w.Stop()
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case event, open := <-w.ResultChan():
+		case event, open := <-events:
 			if !open || event.Type == watch.Error {
 				return
 			}
 			// Fakes ignore the field selector.
-			if object, ok := event.Object.(metav1.Object); ok && object.GetName() == name {
-				f.publish(leaseIn(event))
+			if object, ok := event.Object.(metav1.Object); ok && object.GetName() == from.Key.Name {
+				f.heard.Store(true)
+				f.publish(Change{Lease: leaseIn(event), Hidden: selective && event.Type == watch.Deleted})
 			}
 		}
 	}
@@ -110,11 +150,11 @@ func leaseIn(event watch.Event) *coordinationv1.Lease {
 	return nil
 }
 
-// publish replaces any unread state. Only run's goroutine sends, so the send cannot block.
-func (f *Feed) publish(lease *coordinationv1.Lease) {
+// publish replaces any unread Change. Only one goroutine sends, so the send cannot block.
+func (f *Feed) publish(c Change) {
 	select {
 	case <-f.changes:
 	default:
 	}
-	f.changes <- lease
+	f.changes <- c
 }

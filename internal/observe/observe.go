@@ -1,0 +1,155 @@
+// Package observe is the one place where what happens to a lock becomes logs, metrics and Events. Those run
+// the caller's code, so no method here may be called under a mutex.
+package observe
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/go-logr/logr"
+	coordinationv1 "k8s.io/api/coordination/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/tools/events"
+
+	"github.com/leaselock/leaselock/internal/record"
+)
+
+const (
+	// maxLogPause is the longest time between two log lines about one wait.
+	maxLogPause = 10 * time.Minute
+	// firstUnreachablePause is the time from the first log line about a server out of reach to the second.
+	firstUnreachablePause = 10 * time.Second
+)
+
+// An Observer reports on one Lease.
+type Observer struct {
+	Key     types.NamespacedName
+	Logger  logr.Logger          // for a context that has none
+	Metrics *Metrics             // may be nil
+	Events  events.EventRecorder // may be nil
+}
+
+func (o Observer) log(ctx context.Context) logr.Logger {
+	logger, err := logr.FromContext(ctx)
+	if err != nil {
+		logger = o.Logger
+	}
+	return logger.WithValues("lease", o.Key.String())
+}
+
+func (o Observer) event(lease record.Record, reason, action, note string) {
+	if o.Events == nil {
+		return
+	}
+	o.Events.Eventf(&corev1.ObjectReference{
+		APIVersion: coordinationv1.SchemeGroupVersion.String(), Kind: "Lease",
+		Namespace: o.Key.Namespace, Name: o.Key.Name, UID: lease.UID,
+		ResourceVersion: lease.ResourceVersion, // Without it the recorder would fold two holds' Events into one.
+	}, nil, corev1.EventTypeWarning, reason, action, "%s", note)
+}
+
+// Asked counts a call that asked for a Lock or a Claim.
+func (o Observer) Asked(kind record.Kind, outcome Outcome) { o.Metrics.asked(kind, outcome) }
+
+// Waiting counts a goroutine as waiting until done is called.
+func (o Observer) Waiting() (done func()) { return o.Metrics.waiting() }
+
+// Granted reports a new hold of a Lock, and returns the function that reports its last Release.
+func (o Observer) Granted(ctx context.Context, token int64) (released func()) {
+	done := o.Metrics.holding()
+	o.log(ctx).V(1).Info("Acquired", "token", token)
+	return done
+}
+
+// Released reports that a Lock's hold is off the Lease, or could not be taken off.
+func (o Observer) Released(ctx context.Context, token int64) {
+	o.log(ctx).V(1).Info("Released", "token", token)
+}
+
+// RenewalFailed reports one failed request of a renewal.
+func (o Observer) RenewalFailed(ctx context.Context, err error) {
+	o.Metrics.renewalFailed()
+	o.log(ctx).V(1).Info("Renewal failed", "error", err.Error())
+}
+
+// Lost reports that the hold which began with grant has ended before its release.
+func (o Observer) Lost(ctx context.Context, grant record.Record, holder string, reason Loss, err error) {
+	o.Metrics.lost(reason)
+	o.event(grant, "LockLost", "Renew", fmt.Sprintf("%.100q lost its hold (%s), so its work may be half done", holder, reason))
+	o.log(ctx).Error(err, "Lost a lock", "token", grant.Token())
+}
+
+// TookOver reports the dead holds that holder's grant has ended.
+func (o Observer) TookOver(ctx context.Context, grant record.Record, holder string, dead []record.Holding) {
+	if len(dead) == 0 {
+		return
+	}
+	note := fmt.Sprintf("%.100q took over from %.100q, which never released", holder, dead[0].Name())
+	if len(dead) > 1 {
+		note += fmt.Sprintf(", and from %d more", len(dead)-1)
+	}
+	o.event(grant, "TakenOver", "Acquire", note)
+	o.log(ctx).V(1).Info("Took over from a dead holder", "holder", dead[0].Name())
+}
+
+// Forced reports that ForceRelease has ended a hold.
+func (o Observer) Forced(lease record.Record, by string, ended record.Holding) {
+	o.event(lease, "ForceReleased", "Release", fmt.Sprintf("%.100q ended the hold of %.100q by force", by, ended.Name()))
+}
+
+// ReleaseWithoutHold reports a bug in the caller, whose deferred call would drop the error.
+func (o Observer) ReleaseWithoutHold(ctx context.Context, err error) {
+	o.log(ctx).Error(err, "Release without a hold")
+}
+
+// SpareName reports a name that a Rename may have left registered.
+func (o Observer) SpareName(ctx context.Context, name string, err error) {
+	o.log(ctx).Error(err, "The old name may still be registered", "name", name)
+}
+
+// Unreachable returns the function that one waiter tells of each failure to reach the server. It logs at a
+// falling rate.
+func (o Observer) Unreachable(ctx context.Context) func(error) {
+	var next time.Time
+	pause := firstUnreachablePause
+	return func(err error) {
+		if time.Now().Before(next) {
+			return
+		}
+		next, pause = time.Now().Add(pause), min(2*pause, maxLogPause)
+		o.log(ctx).Error(err, "Cannot reach the API server; still waiting for a lock")
+	}
+}
+
+// A Wait is what a waiter knows of why it waits.
+type Wait struct {
+	record.Blocker
+	SameClient bool     // the blocker is a hold of the waiter's own Client
+	Holding    []string // the keys that the waiter holds itself
+}
+
+// LongWait logs a wait once it has outlasted ttl, and then at a falling rate, until stop is called.
+func (o Observer) LongWait(ctx context.Context, ttl time.Duration, describe func() Wait) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	began := time.Now()
+	timer := time.AfterFunc(ttl+time.Second, func() { // A second more, so that outwaiting a dead holder is not long.
+		for pause := 2 * ttl; ctx.Err() == nil; pause = min(2*pause, max(maxLogPause, ttl)) {
+			w, age := describe(), "unknown"
+			if !w.Acquired.IsZero() {
+				age = time.Since(w.Acquired).Round(time.Second).String()
+			}
+			o.log(ctx).Info("Still waiting for a lock", "waited", time.Since(began).Round(time.Second).String(),
+				"holder", w.Name, "reason", w.Reason, "heldFor", age, "sameClient", w.SameClient, "waiterHolds", w.Holding)
+			select {
+			case <-ctx.Done():
+			case <-time.After(pause):
+			}
+		}
+	})
+	return func() {
+		timer.Stop()
+		cancel()
+	}
+}

@@ -1,0 +1,89 @@
+package session
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/leaselock/leaselock/internal/queue"
+	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/txn"
+)
+
+const (
+	minReleaseTime = 3 * time.Second
+	maxReleaseTime = 30 * time.Second
+
+	// After this many lost races a release stops trying to hand over, and then to tidy the metadata.
+	racesToHandOver = 2
+	racesToTidy     = 3
+)
+
+// Release takes the hold off the Lease, after Stop. It returns ErrTaken if the hold was not there.
+//
+// local, if not nil, is the hold that the Client's next goroutine waits for. The Result's View shows whether
+// it was handed that. With keep, the Lease is not deleted whatever the Config says.
+func (s *Session) Release(ctx context.Context, local *record.Hold, keep bool) (txn.Result, error) {
+	limit := min(max(s.cfg.Hold.Validity(), minReleaseTime), maxReleaseTime)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)
+	defer cancel()
+	s.mu.Lock()
+	last, lost := s.last, !errors.Is(s.ended, ErrStopped)
+	s.mu.Unlock()
+
+	policy := txn.Policy{
+		Timeout: min(limit, txn.RequestTimeout), Persistent: true,
+		Hedge: func() time.Duration { return min(limit/6, maxHedge) },
+	}
+	r := releaser{hold: s.cfg.Hold, last: last.Record, local: local, handOver: !lost}
+	res, err := s.cfg.Lease.Run(ctx, policy, last.Hint(), r.decide)
+	if err != nil && local != nil && !errors.Is(err, ErrTaken) && ctx.Err() == nil {
+		// It may be the successor's metadata that the server refuses.
+		r = releaser{hold: s.cfg.Hold, last: last.Record, unsure: res.Unsure}
+		res, err = s.cfg.Lease.Run(ctx, policy, res.Hint(), r.decide)
+		res.Unsure = res.Unsure || r.unsure
+	}
+	if err != nil {
+		s.cfg.Lease.Memory.Orphan(s.cfg.Hold.Holder)
+		return res, err
+	}
+	if s.cfg.Hold.Limit != record.Exclusive {
+		res.View = s.cfg.Lease.Settle(ctx, res.View)
+	}
+	if s.cfg.DeleteOnRelease && !keep {
+		err = s.cfg.Lease.DeleteIfUnused(ctx, res.View)
+	}
+	return res, err
+}
+
+// A releaser decides the writes of one release. Its last resort tests only the holder, so if that fails the
+// hold is off the Lease, whatever a read shows.
+type releaser struct {
+	hold     record.Hold
+	last     record.Record // the reply to the hold's last write
+	local    *record.Hold
+	handOver bool
+	unsure   bool // an earlier Run may have released it
+
+	provedAt int // the count of races that shows that the last resort has failed; zero until that is tried
+}
+
+func (r *releaser) decide(v txn.View, facts txn.Facts) (*record.Write, error) {
+	own, held := v.Find(r.hold)
+	current, _ := v.Follows(r.last)
+	exclusive := r.hold.Limit == record.Exclusive
+	switch {
+	case r.provedAt > 0 && facts.Races >= r.provedAt:
+	case held && r.handOver && facts.Races < racesToHandOver:
+		return queue.Release(v.Reading, own, r.local), nil
+	case held && (facts.Races < racesToTidy || !exclusive):
+		return v.Release(own, record.Lock, v.Now), nil
+	case exclusive && (held || !current):
+		r.provedAt = facts.Races + 1
+		return r.last.ReleaseSpec(), nil
+	}
+	if facts.Unsure || r.unsure {
+		return nil, nil // An earlier attempt landed, and its reply was lost.
+	}
+	return nil, ErrTaken
+}

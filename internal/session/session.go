@@ -1,0 +1,158 @@
+// Package session keeps one grant of a Lock alive: it renews it, knows its deadline, says when it is lost,
+// and releases it.
+package session
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/leaselock/leaselock/internal/chance"
+	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/txn"
+)
+
+// Why a Session ends.
+var (
+	ErrTaken      = errors.New("the Lease was deleted, released or taken by someone else")
+	ErrNotRenewed = errors.New("it was not renewed in time")
+	ErrOverdue    = errors.New("held for too long")
+	ErrStopped    = errors.New("the session has been stopped")
+)
+
+// Config is all that a Session needs. Its functions are called outside every mutex.
+type Config struct {
+	Lease           txn.Lease
+	Hold            record.Hold
+	KeepAlive       bool
+	MaxHold         time.Duration // zero for none
+	DeleteOnRelease bool
+
+	OnFault func(error)     // a request for a renewal has failed
+	OnLost  func(why error) // called once at most
+}
+
+// A Session is one grant. No goroutine runs for it between its timers.
+type Session struct {
+	cfg     Config
+	grant   record.Record  // where it was first seen
+	holding record.Holding // as it was then
+	began   time.Time
+
+	alive    context.Context //nolint:containedctx // It is the Session's lifetime, and ends its renewals.
+	end      context.CancelFunc
+	renewing chan struct{} // held for each renewal, since each is conditional on the one before
+
+	mu                sync.Mutex // guards all below
+	ended             error      // ErrStopped, or why it was lost
+	last              txn.View   // its Sent is where the validity counts from
+	lastRenewErr      error
+	renewal, deadline *time.Timer
+}
+
+// New returns the Session of a grant whose validity counts from grant.Sent. It does nothing until Start.
+func New(ctx context.Context, cfg Config, grant txn.View) *Session {
+	s := &Session{cfg: cfg, grant: grant.Record, last: grant, began: time.Now(), renewing: make(chan struct{}, 1)}
+	s.holding, _ = grant.Find(cfg.Hold)
+	s.alive, s.end = context.WithCancel(context.WithoutCancel(ctx))
+	return s
+}
+
+// Start sets the timers for renewal and loss.
+func (s *Session) Start() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ended == nil {
+		s.scheduleLocked()
+	}
+}
+
+// Token returns the grant's fencing token.
+func (s *Session) Token() int64 { return s.grant.Token() }
+
+// Grant returns the Lease as the grant left it, and the holding that it gave.
+func (s *Session) Grant() (record.Record, record.Holding) { return s.grant, s.holding }
+
+// SinceRenewal returns how much of the TTL has been used.
+func (s *Session) SinceRenewal() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return time.Since(s.last.Sent)
+}
+
+// Err returns nil while the hold is good, and then ErrStopped or why it was lost. It looks at the clock
+// rather than trust the timer, which after a freeze may not have run yet.
+func (s *Session) Err() error { return s.update(func() error { return nil }) }
+
+// Lose ends a hold that is still good as lost.
+func (s *Session) Lose(why error) { _ = s.update(func() error { return why }) }
+
+// Stop ends renewal, and returns why the hold was lost before that, if it was.
+func (s *Session) Stop() error {
+	if err := s.update(func() error { return ErrStopped }); !errors.Is(err, ErrStopped) {
+		return err
+	}
+	return nil
+}
+
+// update runs change under the mutex, if the hold is still good. An error from change ends the Session.
+// The deadline comes first: a reply that arrives after it does not bring the hold back.
+func (s *Session) update(change func() error) error {
+	s.mu.Lock()
+	if ended := s.ended; ended != nil {
+		s.mu.Unlock()
+		return ended
+	}
+	left, why := s.leftLocked()
+	if left > 0 {
+		why = change()
+	} else if s.lastRenewErr != nil {
+		why = fmt.Errorf("%w: %w", why, s.lastRenewErr)
+	}
+	if s.ended = why; why != nil {
+		for _, timer := range []*time.Timer{s.deadline, s.renewal} {
+			if timer != nil {
+				timer.Stop()
+			}
+		}
+	}
+	s.mu.Unlock()
+	if why != nil {
+		s.end()
+		if !errors.Is(why, ErrStopped) {
+			s.cfg.OnLost(why)
+		}
+	}
+	return why
+}
+
+// leftLocked returns how long the hold has left, and why it will end then.
+func (s *Session) leftLocked() (time.Duration, error) {
+	left := s.cfg.Hold.Validity() - time.Since(s.last.Sent)
+	if allowed := s.cfg.MaxHold - time.Since(s.began); s.cfg.MaxHold > 0 && allowed <= left {
+		return allowed, ErrOverdue
+	}
+	return left, ErrNotRenewed
+}
+
+func (s *Session) scheduleLocked() {
+	left, _ := s.leftLocked()
+	s.deadline = reset(s.deadline, left, func() { _ = s.Err() })
+	if s.cfg.KeepAlive {
+		// The jitter spreads out the renewals of holds that began together. It is narrow, so that well over
+		// half of the validity is always left for an outage.
+		third := s.cfg.Hold.Validity() / 3
+		due := third - third/10 + chance.From(s.alive).UpTo(third/5)
+		s.renewal = reset(s.renewal, due-time.Since(s.last.Sent), s.keepAlive)
+	}
+}
+
+func reset(timer *time.Timer, d time.Duration, f func()) *time.Timer {
+	if timer == nil {
+		return time.AfterFunc(d, f)
+	}
+	timer.Reset(d)
+	return timer
+}
