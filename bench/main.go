@@ -13,6 +13,11 @@ import (
 	"runtime"
 	"runtime/pprof"
 	"syscall"
+
+	"github.com/go-logr/logr"
+	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
+
+	"github.com/leaselock/leaselock/internal/release"
 )
 
 var works = []struct {
@@ -22,19 +27,27 @@ var works = []struct {
 	// Memory comes first, before other work leaves anything behind that is freed during a measurement.
 	{"keys", "100,000 keys used and released, on a stub store", manyKeys},
 	{"held", "1,000 locks held by one Client for a minute", manyHeld},
+	{"nested", "200,000 re-entries of one hold, on a stub store", manyReentries},
+	{"waitlist", "10,000 requests on a Waitlist for 100 keys", waitlist},
 	{"uncontended", "Uncontended acquire and release", uncontended},
 	{"burst", "16 arrive at once", burst},
 	{"loop", "16 in a loop, pausing 10 ms", loop},
+	{"far", "16 in a loop, with 10 ms of delay each way", farLoop},
 	{"crowd", "25, 250 and 1,000 arrive at once", crowd},
 	{"goroutines", "100 goroutines on one Client", goroutines},
 	{"reentry", "Re-entry", reentry},
+	{"shares", "Uncontended permits and reads", shares},
+	{"permits", "16 in a loop on 4 permits, holding for 200 ms", permits},
+	{"sixtyfour", "64 shares held for a minute", manyShares},
 }
 
 func main() {
 	only := flag.String("run", "", "run only the work whose name matches this `regexp`")
-	noPeers := flag.Bool("no-peers", false, "leave out leaderelection and etcd's mutex")
+	noPeers := flag.Bool("no-peers", false, "leave out the last release, leaderelection and etcd")
 	profile := flag.String("profile", "", "write 10 s CPU profiles of this process and the API server to `prefix`-*.pprof")
 	flag.Parse()
+	release.Relaunch()
+	ctrllog.SetLogger(logr.Discard())
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, *only, *profile, !*noPeers)
 	stop()

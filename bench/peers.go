@@ -4,11 +4,14 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"net"
 	"time"
 
 	"github.com/go-logr/logr"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -18,6 +21,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/leaselock/leaselock"
+	"github.com/leaselock/leaselock/internal/release"
 )
 
 // A contender runs section under its lock.
@@ -28,23 +32,25 @@ type joiner func(ctx context.Context, r *rig, key types.NamespacedName, id strin
 
 // A lock is one implementation.
 type lock struct {
-	name string
-	join joiner
+	name  string
+	limit int // how many it may let in at once
+	join  joiner
 }
 
 var (
-	ours      = lock{"leaselock", joinOurs}
-	customary = lock{"leaderelection 15s/10s/2s", joinElection(2 * time.Second)}
-	tuned     = lock{"leaderelection, 100ms retry", joinElection(100 * time.Millisecond)}
-	etcdMutex = lock{"etcd concurrency.Mutex", joinEtcd}
-	floor     = lock{"two raw Updates (the floor)", joinRaw(update, false)}
-	bareFloor = lock{"same, without managedFields", joinRaw(update, true)}
-	patches   = lock{"two one-line JSON Patches", joinRaw(patchSpec, false)}
+	ours      = lock{"leaselock", 1, joinWith(func(c *leaselock.Client, key types.NamespacedName) (*leaselock.Lock, error) { return c.NewLock(key) })}
+	released  = lock{"leaselock at " + release.Commit, 1, joinReleased}
+	customary = lock{"leaderelection 15s/10s/2s", 1, joinElection(2 * time.Second)}
+	tuned     = lock{"leaderelection, 100ms retry", 1, joinElection(100 * time.Millisecond)}
+	etcdMutex = lock{"etcd concurrency.Mutex", 1, joinEtcd}
+	floor     = lock{"two raw Updates (the floor)", 1, joinRaw(update, false)}
+	bareFloor = lock{"same, without managedFields", 1, joinRaw(update, true)}
+	patches   = lock{"two one-line JSON Patches", 1, joinRaw(patchSpec, false)}
 )
 
 func (r *rig) locks() []lock {
 	if r.peers {
-		return []lock{ours, customary, tuned, etcdMutex}
+		return []lock{ours, released, customary, tuned, etcdMutex}
 	}
 	return []lock{ours}
 }
@@ -76,18 +82,37 @@ func (r *rig) newLeases() (*coordinationv1client.CoordinationV1Client, error) {
 	return coordinationv1client.NewForConfig(cfg)
 }
 
-func joinOurs(_ context.Context, r *rig, key types.NamespacedName, id string) (contender, error) {
-	c, err := r.newClient(leaselock.WithIdentity(id))
+func joinWith(newLock func(*leaselock.Client, types.NamespacedName) (*leaselock.Lock, error)) joiner {
+	return func(_ context.Context, r *rig, key types.NamespacedName, id string) (contender, error) {
+		c, err := r.newClient(leaselock.WithIdentity(id), leaselock.WithLogger(logr.Discard()))
+		if err != nil {
+			return nil, err
+		}
+		l, err := newLock(c, key)
+		return under(l), err
+	}
+}
+
+func joinReleased(_ context.Context, r *rig, key types.NamespacedName, id string) (contender, error) {
+	cfg, err := r.connect()
+	if err != nil {
+		return nil, err
+	}
+	c, err := release.Last(cfg, release.Options{Identity: id, TTL: 15 * time.Second, Skew: 30 * time.Second})
 	if err != nil {
 		return nil, err
 	}
 	l, err := c.NewLock(key)
+	return under(l), err
+}
+
+func under(l leaselock.Locker) contender {
 	return func(ctx context.Context, section func()) error {
 		return leaselock.Do(ctx, l, func(context.Context) error {
 			section()
 			return nil
 		})
-	}, err
+	}
 }
 
 func joinElection(retry time.Duration) joiner {
@@ -123,13 +148,22 @@ func joinElection(retry time.Duration) joiner {
 	}
 }
 
-func joinEtcd(ctx context.Context, r *rig, key types.NamespacedName, _ string) (contender, error) {
-	c, err := clientv3.New(clientv3.Config{Endpoints: []string{r.plane.Env.ControlPlane.Etcd.URL.String()}, Context: ctx})
+func (r *rig) newEtcdSession(ctx context.Context) (*concurrency.Session, error) {
+	c, err := clientv3.New(clientv3.Config{
+		Endpoints: []string{r.plane.Env.ControlPlane.Etcd.URL.String()}, Context: ctx, Logger: zap.NewNop(),
+		DialOptions: []grpc.DialOption{grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
+			return r.dial(ctx, "tcp", address)
+		})},
+	})
 	if err != nil {
 		return nil, err
 	}
 	r.onHangUp(c.Close)
-	session, err := concurrency.NewSession(c, concurrency.WithTTL(15))
+	return concurrency.NewSession(c, concurrency.WithTTL(15))
+}
+
+func joinEtcd(ctx context.Context, r *rig, key types.NamespacedName, _ string) (contender, error) {
+	session, err := r.newEtcdSession(ctx)
 	if err != nil {
 		return nil, err
 	}

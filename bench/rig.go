@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"sync"
+	"time"
 
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -28,6 +29,7 @@ type rig struct {
 	user    *rest.Config
 	tap     testenv.Tap
 	keys    int
+	delay   time.Duration // each way, on the connections that are opened from now on
 
 	mu      sync.Mutex
 	closers []func() error
@@ -66,13 +68,7 @@ func (r *rig) newKey() types.NamespacedName {
 // connect returns a config with a connection of its own, already open, as a running process would have.
 func (r *rig) connect() (*rest.Config, error) {
 	cfg := rest.CopyConfig(r.user)
-	cfg.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
-		conn, err := (&net.Dialer{}).DialContext(ctx, network, address)
-		if err == nil {
-			r.onHangUp(conn.Close)
-		}
-		return conn, err
-	}
+	cfg.Dial = r.dial
 	transport, err := rest.TransportFor(cfg)
 	if err != nil {
 		return nil, err
@@ -84,6 +80,15 @@ func (r *rig) connect() (*rest.Config, error) {
 	}
 	_, err = clientset.Discovery().ServerVersion()
 	return r.tap.Wrap(cfg), err
+}
+
+func (r *rig) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	conn, err := (&net.Dialer{}).DialContext(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	r.onHangUp(conn.Close)
+	return delayed(conn, r.delay), nil
 }
 
 func (r *rig) onHangUp(f func() error) {

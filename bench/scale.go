@@ -139,3 +139,32 @@ func manyKeys(ctx context.Context, _ *rig) error {
 	atMost("100,000 over 10,000", math.Round(100*many/few)/100, 1)
 	return nil
 }
+
+// manyReentries re-enters one hold from under another, as a long reconcile that calls helpers does.
+func manyReentries(ctx context.Context, _ *rig) error {
+	var locks [2]*leaselock.Lock
+	held := ctx
+	for i := range locks {
+		c, err := leaselock.NewForClientset(&stub{}, leaselock.WithTTL(time.Hour), leaselock.WithRenewBelow(time.Second))
+		if err == nil {
+			locks[i], err = c.NewLock(types.NamespacedName{Namespace: namespace, Name: fmt.Sprint("key-", i)})
+		}
+		if err == nil {
+			held, err = locks[i].Acquire(held)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	before, _ := liveBytes()
+	for range 100_000 {
+		for _, from := range []context.Context{held, context.WithoutCancel(held)} {
+			if err := leaselock.Do(from, locks[0], func(context.Context) error { return nil }); err != nil {
+				return err
+			}
+		}
+	}
+	after, _ := liveBytes()
+	atMost("MiB kept", max(after-before, 0)/(1<<20), 0.1)
+	return errors.Join(locks[1].Release(held), locks[0].Release(held))
+}

@@ -14,16 +14,21 @@ import (
 	"github.com/leaselock/leaselock"
 )
 
-const holdTime = 2 * time.Millisecond
+const (
+	holdTime = 2 * time.Millisecond
+	// runs is how many runs a median is taken of, unless they are very short.
+	runs = 5
+)
 
 // referee is the critical section, and checks exclusion.
 type referee struct {
 	hold             time.Duration
+	limit            int
 	inside, overlaps atomic.Int32
 }
 
 func (f *referee) section() {
-	if f.inside.Add(1) != 1 {
+	if int(f.inside.Add(1)) > f.limit {
 		f.overlaps.Add(1)
 	}
 	time.Sleep(f.hold)
@@ -34,11 +39,16 @@ func (f *referee) section() {
 type result struct {
 	took              time.Duration
 	requests, watches int
+
+	// These are for a loop.
+	acquisitions           int
+	longestWait            time.Duration
+	fewestTurns, mostTurns int
 }
 
 // play runs body for all contenders at once.
-func (r *rig) play(all []contender, hold time.Duration, body func(i int, c contender, section func()) error) (result, error) {
-	f := referee{hold: hold}
+func (r *rig) play(l lock, all []contender, hold time.Duration, body func(i int, c contender, section func()) error) (result, error) {
+	f := referee{hold: hold, limit: l.limit}
 	var group errgroup.Group
 	requests, watches, start := r.tap.Count(), r.tap.Count("watch"), time.Now()
 	for i, c := range all {
@@ -46,26 +56,26 @@ func (r *rig) play(all []contender, hold time.Duration, body func(i int, c conte
 	}
 	err := group.Wait()
 	if f.overlaps.Load() > 0 {
-		err = errors.Join(err, errors.New("two holders at once"))
+		err = errors.Join(err, errors.New("too many holders at once"))
 	}
-	return result{time.Since(start), r.tap.Count() - requests, r.tap.Count("watch") - watches}, err
+	return result{took: time.Since(start), requests: r.tap.Count() - requests, watches: r.tap.Count("watch") - watches}, err
 }
 
 // once has every contender enter once.
-func (r *rig) once(ctx context.Context, all []contender, hold time.Duration) (result, error) {
-	return r.play(all, hold, func(_ int, c contender, section func()) error { return c(ctx, section) })
+func (r *rig) once(ctx context.Context, l lock, all []contender, hold time.Duration) (result, error) {
+	return r.play(l, all, hold, func(_ int, c contender, section func()) error { return c(ctx, section) })
 }
 
 // arrive has n new contenders arrive at a new lock, several times over, taking turns between the locks.
 // It prints and returns each lock's median.
-func (r *rig) arrive(ctx context.Context, locks []lock, n, runs int) (map[string]result, error) {
+func (r *rig) arrive(ctx context.Context, locks []lock, n, runs int, hold time.Duration) (map[string]result, error) {
 	results := map[string][]result{}
 	for range runs {
 		for _, l := range locks {
 			var res result
 			all, err := l.contenders(ctx, r, n)
 			if err == nil {
-				res, err = r.once(ctx, all, holdTime)
+				res, err = r.once(ctx, l, all, hold)
 			}
 			r.hangUp()
 			if err != nil {
@@ -101,109 +111,77 @@ func (res result) describe(acquisitions int) string {
 	return text
 }
 
-// uncontended takes turns between the locks, so that all see the same machine, and gives each one's median.
-func uncontended(ctx context.Context, r *rig) error {
+// alone runs each lock with one contender. It takes turns between them, so that all see the same machine, and
+// prints and returns each one's median. The floor must be among them.
+func (r *rig) alone(ctx context.Context, locks []lock) (map[string]result, error) {
 	defer r.hangUp()
-	locks := append([]lock{floor, bareFloor, patches}, r.locks()...)
 	alone, results := make([][]contender, len(locks)), map[string][]result{}
 	for i, l := range locks {
 		var err error
 		if alone[i], err = l.contenders(ctx, r, 1); err != nil {
-			return err
+			return nil, err
 		}
 	}
 	const rounds, cycles = 40, 25
 	for range rounds {
 		for i, l := range locks {
 			for range cycles {
-				res, err := r.once(ctx, alone[i], 0)
+				res, err := r.once(ctx, l, alone[i], 0)
 				if err != nil {
-					return err
+					return nil, err
 				}
 				results[l.name] = append(results[l.name], res)
 			}
 		}
 	}
-	base := median(results[floor.name]).took.Seconds()
+	base, medians := median(results[floor.name]).took.Seconds(), map[string]result{}
 	for _, l := range locks {
 		res := median(results[l.name])
+		medians[l.name] = res
 		row(l.name, fmt.Sprintf("%.2f ms, %.2fx the floor, %d API requests", millis(res.took), res.took.Seconds()/base, res.requests))
 	}
-	own := median(results[ours.name])
-	atMost("requests", float64(own.requests), 2)
-	atMost("times the floor", own.took.Seconds()/base, 1.5)
+	return medians, nil
+}
+
+func uncontended(ctx context.Context, r *rig) error {
+	medians, err := r.alone(ctx, append([]lock{floor, bareFloor, patches}, r.locks()...))
+	if err != nil {
+		return err
+	}
+	atMost("requests", float64(medians[ours.name].requests), 2)
+	atMost("times the floor", ratio(medians[ours.name].took, medians[floor.name].took), 1.35)
 	return nil
 }
 
+func ratio(a, b time.Duration) float64 { return a.Seconds() / b.Seconds() }
+
 func burst(ctx context.Context, r *rig) error {
-	medians, err := r.arrive(ctx, r.locks(), 16, 21)
+	medians, err := r.arrive(ctx, r.locks(), 16, 15, holdTime)
 	if err == nil && r.peers {
-		atLeast("times sooner than customary leaderelection", medians[customary.name].took.Seconds()/medians[ours.name].took.Seconds(), 15)
+		atLeast("times sooner than customary leaderelection", ratio(medians[customary.name].took, medians[ours.name].took), 20)
 	}
 	return err
 }
 
-// loop counts a wait that is still going on at the end as a wait. A round is the time in which all could have had a turn.
-func loop(ctx context.Context, r *rig) error {
-	const n = 16
-	var requests, rounds float64
-	for _, l := range r.locks() {
-		all, err := l.contenders(ctx, r, n)
-		if err != nil {
-			return err
-		}
-		turns, longest := make([]int, n), make([]time.Duration, n)
-		limited, cancel := context.WithTimeout(ctx, 10*time.Second)
-		res, err := r.play(all, holdTime, func(i int, c contender, section func()) error {
-			for ; limited.Err() == nil; time.Sleep(10 * time.Millisecond) {
-				asked := time.Now()
-				waited := func() { longest[i] = max(longest[i], time.Since(asked)) }
-				if err := c(limited, func() { waited(); turns[i]++; section() }); err != nil {
-					if waited(); limited.Err() == nil || errors.Is(err, leaselock.ErrLost) {
-						return err
-					}
-				}
-			}
-			return ctx.Err()
-		})
-		cancel()
-		r.hangUp()
-		if err != nil {
-			return err
-		}
-		total := 0
-		for _, t := range turns {
-			total += t
-		}
-		wait := slices.Max(longest).Seconds() / (res.took.Seconds() * per(n, total))
-		row(l.name, fmt.Sprintf("%s; longest wait %.0f ms = %.1f rounds; %d to %d turns",
-			res.describe(total), millis(slices.Max(longest)), wait, slices.Min(turns), slices.Max(turns)))
-		if l.name == ours.name {
-			requests, rounds = per(res.requests, total), wait
-		}
-	}
-	atMost("requests per acquisition", requests, 5.5)
-	atMost("longest wait in rounds", rounds, 2.5)
-	return nil
-}
-
 // crowd fails if any contender does not finish or loses its hold, since Do reports both.
 func crowd(ctx context.Context, r *rig) error {
-	ctx, cancel := context.WithTimeout(ctx, 10*time.Minute)
+	ctx, cancel := context.WithTimeout(ctx, 30*time.Minute)
 	defer cancel()
 	locks := []lock{ours}
 	if r.peers {
-		locks = append(locks, etcdMutex)
+		locks = append(locks, released, etcdMutex)
 	}
 	own := map[int]result{}
-	for _, size := range []struct{ n, runs int }{{25, 7}, {250, 3}, {1000, 1}} {
-		medians, err := r.arrive(ctx, locks, size.n, size.runs)
+	for _, n := range []int{25, 250, 1000} {
+		medians, err := r.arrive(ctx, locks, n, runs, holdTime)
 		if err != nil {
 			return err
 		}
-		own[size.n] = medians[ours.name]
+		if own[n] = medians[ours.name]; r.peers && n > 25 {
+			atMost("time over that of the last release", ratio(own[n].took, medians[released.name].took), 1)
+		}
 	}
-	atMost("time per acquisition, 250 over 25", own[250].took.Seconds()/250/(own[25].took.Seconds()/25), 3)
+	atMost("time per acquisition, 250 over 25", ratio(own[250].took/250, own[25].took/25), 3)
 	atMost("requests each at 250", per(own[250].requests, 250), 15)
 	return nil
 }
@@ -215,15 +193,15 @@ func goroutines(ctx context.Context, r *rig) error {
 		return err
 	}
 	// A Client's first use of a key costs one read more.
-	if _, err := r.once(ctx, one, holdTime); err != nil {
+	if _, err := r.once(ctx, ours, one, holdTime); err != nil {
 		return err
 	}
-	res, err := r.once(ctx, slices.Repeat(one, 100), holdTime)
+	res, err := r.once(ctx, ours, slices.Repeat(one, 100), holdTime)
 	if err != nil {
 		return err
 	}
 	row(ours.name, res.describe(100))
-	atMost("requests per acquisition", per(res.requests, 100), 2)
+	atMost("requests per acquisition", per(res.requests, 100), 1.1)
 	atMost("watches", float64(res.watches), 0)
 	return nil
 }
