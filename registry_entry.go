@@ -150,7 +150,13 @@ const undoTime = 500 * time.Millisecond
 
 // unlock ends the lock that locked shows, or else the one that it finds.
 func (e registration) unlock(ctx context.Context, locked txn.View) error {
-	_, err := e.change(ctx, locked.Hint(), func(v txn.View, _ txn.Facts) (*record.Write, error) {
+	_, err := e.tryUnlock(ctx, locked)
+	return err
+}
+
+// tryUnlock is unlock, and also reports whether the lock is known to have stood until this call ended it.
+func (e registration) tryUnlock(ctx context.Context, locked txn.View) (stood bool, _ error) {
+	res, err := e.change(ctx, locked.Hint(), func(v txn.View, _ txn.Facts) (*record.Write, error) {
 		switch {
 		case locked.Exists && !v.SameAcquisition(locked.Record):
 			return nil, nil // It has ended, perhaps by an attempt whose reply was lost.
@@ -162,7 +168,7 @@ func (e registration) unlock(ctx context.Context, locked txn.View) error {
 		locked = v
 		return v.UnlockName(), nil
 	})
-	return err
+	return err == nil && res.Source == txn.Written, err
 }
 
 // deleteLocked deletes the registration, provided that it still has the lock that locked shows. It fails with

@@ -97,15 +97,14 @@ func (r rename) deleteOld(ctx context.Context, old txn.View) error {
 // takeBack undoes a rename that failed with cause, and may have registered the new name.
 func (r rename) takeBack(ctx context.Context, old txn.View, cause error) error {
 	locked, lockErr := r.to.lock(ctx, r.owner)
-	err := r.from.unlock(ctx, old)
+	stood, err := r.from.tryUnlock(ctx, old)
 	if apierrors.IsNotFound(lockErr) || errors.Is(lockErr, ErrNotHeld) {
 		return errors.Join(cause, err) // The new name was never the owner's.
 	}
 	if lockErr != nil {
 		return r.bothStand(errors.Join(cause, lockErr, err))
 	}
-	has, lookErr := r.from.owner(ctx)
-	if err = errors.Join(err, lookErr); err == nil && (has == r.owner || has == anyOwner) {
+	if stood { // Otherwise another rename may be deleting the old name, and counting on the new one.
 		if _, err = r.to.deleteLocked(ctx, locked); err == nil {
 			return cause
 		}

@@ -8,6 +8,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"k8s.io/client-go/util/workqueue"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
 	"github.com/leaselock/leaselock"
 )
 
@@ -16,6 +19,7 @@ type actor struct {
 	*process
 	name string
 	dice *dice
+	ctx  context.Context //nolint:containedctx // It ends at a crash, and seeds the library.
 }
 
 func (a *actor) note(began int64, key string, err error) {
@@ -24,61 +28,180 @@ func (a *actor) note(began int64, key string, err error) {
 
 // act works at random until the faults stop, and then asks once more for each lock.
 func (a *actor) act() {
-	for !a.calm() && a.alive.Err() == nil {
-		if key := a.keys[a.dice.below(len(a.keys))]; a.dice.oneIn(5) {
-			a.claim(key)
+	for time.Sleep(a.dice.upTo(time.Second)); !a.calm() && a.ctx.Err() == nil; time.Sleep(a.dice.upTo(a.pause)) {
+		a.work(a.keys[a.dice.below(len(a.keys))])
+	}
+	for _, key := range a.keys {
+		if a.client != nil && a.dice.oneIn(3) {
+			a.reconcile(key)
 		} else {
 			a.lock(key)
 		}
-		time.Sleep(a.dice.upTo(time.Second))
 	}
-	for _, key := range a.keys {
+}
+
+func (a *actor) work(key string) {
+	switch choice := a.dice.below(12); {
+	case a.client == nil:
+		a.lock(key)
+	case choice < 2:
+		a.claim(key)
+	case choice == 2:
+		a.reconcile(key)
+	case choice == 3:
+		a.lockAll()
+	case choice == 4 && a.sharedCount[key] != nil:
+		a.shareCount(key)
+	case choice < 9 && choice > 4 && a.hazards.names:
+		a.useNames()
+	default:
 		a.lock(key)
 	}
 }
 
 func (a *actor) workTime() time.Duration {
-	if !a.calm() && a.dice.oneIn(5) {
+	if !a.calm() && a.dice.oneIn(a.quickHolds) {
 		return a.dice.upTo(maxDelay)
 	}
 	return a.dice.upTo(50 * time.Millisecond)
 }
 
+// failed notes an Acquire's error. The only deadline is the bound within which all must be served.
+func (a *actor) failed(ctx context.Context, began int64, key string, calm bool, err error) {
+	a.note(began, key, err)
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) || calm && ctx.Err() == nil {
+		a.violate(a.name + " was not served: " + err.Error())
+	}
+}
+
 func (a *actor) lock(key string) {
-	ctx, cancel := context.WithCancel(a.alive)
+	ctx, cancel := context.WithCancel(a.ctx)
 	defer cancel()
-	l, calm := a.locks[key], a.calm()
+	l, calm := a.pick(key), a.calm()
 	acquire := l.Acquire
-	switch choice := a.dice.below(6); {
+	switch choice := a.dice.below(8); {
 	case calm:
 	case choice == 0:
 		acquire = l.TryAcquire
 	case choice == 1: // During the wait, or during the hold.
 		defer time.AfterFunc(a.dice.upTo(2*time.Second), cancel).Stop()
-	case choice == 2: // While a write is in flight.
-		defer time.AfterFunc(a.dice.upTo(20*time.Millisecond), cancel).Stop()
+	case choice == 2: // While a write is in flight, or a hand-over.
+		defer time.AfterFunc(a.dice.upTo(100*time.Millisecond), cancel).Stop()
 	}
 	began := a.tick()
 	held, err := acquire(ctx)
 	if err != nil {
-		a.note(began, key, err)
-		// The only deadline is the bound within which all must be served.
-		if errors.Is(ctx.Err(), context.DeadlineExceeded) || calm && ctx.Err() == nil {
-			a.violate(a.name + " was not served: " + err.Error())
-		}
+		a.failed(ctx, began, key, calm, err)
 		return
 	}
+	a.enter(held, began, key, l)
+}
+
+func (a *actor) pick(key string) limited { return a.locks[key][a.dice.below(len(a.locks[key]))] }
+
+func (a *actor) grantIn(held context.Context, l limited) grant {
+	g := grant{limit: l.limit}
+	if present, ok := l.Locker.(*leaselock.Lock); ok {
+		g.token, _ = present.Token(held)
+		g.slot, _ = present.Slot(held)
+	} else {
+		g.token, _ = a.api.Token(held)
+	}
+	return g
+}
+
+func (a *actor) enter(held context.Context, began int64, key string, l limited) {
 	a.totals.holds.Add(1)
 	s := &section{actor: a, l: l, key: key, held: held}
-	s.id = a.begin(a.name, key, func() bool { return held.Err() == nil })
+	s.id = a.begin(a.name, key, a.grantIn(held, l), func() bool { return held.Err() == nil })
 	s.report(began, acquired, nil)
 	s.run()
+}
+
+// briefly holds a Locker that porcupine's model does not cover, and checks that nobody is in its way.
+func (a *actor) briefly(l leaselock.Locker, parts map[string]limited) {
+	began := a.tick()
+	held, err := l.Acquire(a.ctx)
+	if err != nil {
+		a.failed(a.ctx, began, "", false, err)
+		return
+	}
+	var over atomic.Bool
+	for key, part := range parts {
+		a.begin(a.name, key, a.grantIn(held, part), func() bool { return !over.Load() && held.Err() == nil })
+	}
+	time.Sleep(a.workTime())
+	over.Store(true)
+	a.note(began, fmt.Sprint("briefly ", len(parts)), l.Release(held))
+}
+
+func (a *actor) shareCount(key string) {
+	a.briefly(a.sharedCount[key], map[string]limited{key: {Locker: a.sharedCount[key]}})
+}
+
+func (a *actor) lockAll() {
+	parts, locks := map[string]limited{}, make([]*leaselock.Lock, len(a.keys))
+	first := a.dice.below(len(locks))
+	for i, key := range a.keys {
+		parts[key] = a.pick(key)
+		locks[(first+i)%len(locks)] = parts[key].Locker.(*leaselock.Lock)
+	}
+	a.briefly(leaselock.All(locks...), parts)
+}
+
+// bell is a work queue for one request.
+type bell struct {
+	workqueue.TypedRateLimitingInterface[reconcile.Request]
+	rung chan struct{}
+}
+
+func (b bell) Add(reconcile.Request) {
+	select {
+	case b.rung <- struct{}{}:
+	default:
+	}
+}
+
+// reconcile is a controller with one request, which may be slow to pick up its turn, or be deleted.
+func (a *actor) reconcile(key string) {
+	ctx, stop := context.WithCancel(a.ctx)
+	defer stop()
+	waits, queue, l, calm := leaselock.NewWaitlist(), bell{rung: make(chan struct{}, 1)}, a.pick(key), a.calm()
+	r := waits.Wrap(reconcile.Func(func(ctx context.Context, _ reconcile.Request) (reconcile.Result, error) {
+		if !a.calm() && a.dice.oneIn(8) {
+			return reconcile.Result{}, nil
+		}
+		began := a.tick()
+		held, err := l.TryAcquire(ctx)
+		if err == nil {
+			a.enter(held, began, key, l)
+		}
+		return reconcile.Result{}, err
+	}))
+	began, err := a.tick(), waits.Start(ctx, queue)
+	for err == nil {
+		var result reconcile.Result
+		if result, err = r.Reconcile(ctx, reconcile.Request{}); err != nil {
+			break
+		}
+		if result.RequeueAfter == 0 {
+			return
+		}
+		select { // The requeue is left out: the turn alone must bring the request back.
+		case <-queue.rung:
+			a.totals.turns.Add(1)
+			time.Sleep(a.workTime() / 2)
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
+	}
+	a.failed(ctx, began, key, calm, err)
 }
 
 // section is an actor's time inside a lock.
 type section struct {
 	*actor
-	l    *leaselock.Lock
+	l    limited
 	key  string
 	held context.Context //nolint:containedctx // It is the hold.
 	id   int
@@ -88,14 +211,15 @@ type section struct {
 }
 
 func (s *section) report(began int64, k kind, err error) {
-	token, _ := leaselock.Token(s.held)
-	if errors.Is(err, leaselock.ErrLost) {
+	if errors.Is(err, s.api.ErrLost) {
 		s.end()
 		k = toldLost
 	} else {
 		s.lastGood.Store(began)
 	}
-	s.record(began, step{actor: s.name, key: s.key, kind: k, hold: s.id, token: token, depth: leaselock.Depth(s.held), text: fmt.Sprint(err)})
+	s.record(began, step{
+		actor: s.name, key: s.key, kind: k, hold: s.id, grant: s.grantIn(s.held, s.l), depth: s.api.Depth(s.held), text: fmt.Sprint(err),
+	})
 }
 
 // end records the loss of the hold. If the caller's own cancellation hid the signal, all that is known is
@@ -104,7 +228,7 @@ func (s *section) end() {
 	s.endOnce.Do(func() {
 		s.totals.losses.Add(1)
 		began := s.lastGood.Load()
-		if errors.Is(context.Cause(s.held), leaselock.ErrLost) {
+		if errors.Is(context.Cause(s.held), s.api.ErrLost) {
 			began = s.tick()
 		}
 		s.record(began, step{actor: s.name, key: s.key, kind: ended, hold: s.id})
@@ -113,14 +237,14 @@ func (s *section) end() {
 
 func (s *section) run() {
 	context.AfterFunc(s.held, func() {
-		if errors.Is(context.Cause(s.held), leaselock.ErrLost) {
+		if errors.Is(context.Cause(s.held), s.api.ErrLost) {
 			s.end()
 		}
 	})
 	depth := 1
-	for range s.dice.below(3) {
+	for range max(s.dice.below(5)-2, 0) {
 		began := s.tick()
-		if _, err := s.l.Acquire(s.held); err == nil || errors.Is(err, leaselock.ErrLost) {
+		if _, err := s.l.Acquire(s.held); err == nil || errors.Is(err, s.api.ErrLost) {
 			s.report(began, reentered, err)
 			if err == nil {
 				depth++
@@ -139,45 +263,8 @@ func (s *section) run() {
 	}
 	if began := s.tick(); s.dice.oneIn(10) {
 		err := s.l.Release(s.held)
-		if s.report(began, toldNone, err); !errors.Is(err, leaselock.ErrNotHeld) {
+		if s.report(began, toldNone, err); !errors.Is(err, s.api.ErrNotHeld) {
 			s.violate(fmt.Sprint(s.name, "'s extra Release returned ", err))
 		}
 	}
-}
-
-// claim counts on its Claim for as long as Status.Expires allows.
-func (a *actor) claim(key string) {
-	ctx, ttl, began := a.alive, leaselock.WithTTL(a.ttl), a.tick()
-	status, err := a.client.Claim(ctx, leaseKey(key), a.name, ttl)
-	if err != nil || !time.Now().Before(status.Expires) {
-		a.note(began, key, err)
-		return
-	}
-	for extensions := a.dice.below(3); err == nil && time.Now().Before(status.Expires); extensions-- {
-		a.totals.claims.Add(1)
-		var over atomic.Bool
-		expires := status.Expires
-		id := a.begin(a.name, key, func() bool { return !over.Load() && time.Now().Before(expires) })
-		a.record(began, step{actor: a.name, key: key, kind: claimed, hold: id})
-		began = a.tick()
-		time.Sleep(min(a.workTime(), time.Until(expires)-time.Microsecond))
-		over.Store(true)
-		a.record(a.tick(), step{actor: a.name, key: key, kind: ended, hold: id})
-		if extensions == 0 {
-			break
-		}
-		status, err = a.client.Extend(ctx, leaseKey(key), a.name, ttl)
-	}
-	if began = a.tick(); !a.dice.oneIn(8) { // Else it is left to expire.
-		a.note(began, key, a.client.Unclaim(ctx, leaseKey(key), a.name, a.sometimes(leaselock.WithDeleteOnRelease())...))
-	}
-}
-
-func (p *process) sometimes(opts ...leaselock.Option) (chosen []leaselock.Option) {
-	for _, opt := range opts {
-		if p.net.dice.oneIn(3) {
-			chosen = append(chosen, opt)
-		}
-	}
-	return chosen
 }

@@ -21,50 +21,90 @@ const (
 	ended     kind = "ended"   // by loss, or a Claim's holder has stopped counting on it
 	toldLost  kind = "ErrLost" // from a re-entry or a Release
 	toldNone  kind = "ErrNotHeld"
-	remark    kind = "-" // says nothing about the mutex: a refusal may rest on a stale read
+	remark    kind = "-" // says nothing about the lock: a refusal may rest on a stale read
 )
+
+// grant is what a holder was given. A limit of zero is an exclusive hold.
+type grant struct {
+	limit, slot int
+	token       int64 // zero for a Claim
+}
+
+// clash returns why g may not be held together with the others, or "".
+func (g grant) clash(others []grant) string {
+	for _, other := range others {
+		switch {
+		case g.limit == 0 && other.limit == 0:
+			return "two holders at once"
+		case g.limit == 0 || other.limit == 0:
+			return "a reader beside a writer"
+		case len(others) >= min(g.limit, other.limit):
+			return "more shares than the limit"
+		case g.slot == other.slot:
+			return "two shares in one slot"
+		}
+	}
+	if g.limit > 0 && g.slot >= g.limit {
+		return "a slot that is not below its limit"
+	}
+	return ""
+}
 
 // step is a call and its outcome.
 type step struct {
-	actor, key string
-	kind       kind
-	hold       int
-	token      int64
-	depth      int
-	text       string
-	at         time.Duration
+	grant
+	actor, key  string
+	kind        kind
+	hold, depth int
+	text        string
+	at          time.Duration
 }
 
-// mutex is the state of a fenced reentrant mutex.
-type mutex struct {
-	hold, count int
-	token       int64
+// lock is the state of a fenced, reentrant lock with shares.
+type lock struct {
+	holds []counted // by id
+	token int64     // the highest so far
 }
 
-func (m mutex) after(s step) (mutex, bool) {
-	switch s.kind {
-	case acquired:
-		return mutex{s.hold, 1, s.token}, m.hold == 0 && s.token > m.token && s.depth == 1
-	case claimed:
-		return mutex{s.hold, 1, m.token}, m.hold == 0
-	case reentered:
-		return mutex{m.hold, m.count + 1, m.token}, m.hold == s.hold && s.token == m.token && s.depth == m.count+1
-	case released:
-		if m.count > 1 {
-			return mutex{m.hold, m.count - 1, m.token}, m.hold == s.hold && s.depth == m.count-1
-		}
-		return mutex{token: m.token}, m.hold == s.hold && s.depth == 0
-	case ended:
-		return mutex{token: m.token}, m.hold == s.hold
+type counted struct {
+	grant
+	id, count int
+}
+
+func (l lock) after(s step) (lock, bool) {
+	i, held := slices.BinarySearchFunc(l.holds, s.hold, func(h counted, id int) int { return h.id - id })
+	if s.kind == toldLost || s.kind == toldNone {
+		return l, !held
 	}
-	return m, m.hold != s.hold
+	next := lock{slices.Clone(l.holds), max(l.token, s.token)}
+	if s.kind == acquired || s.kind == claimed {
+		var others []grant
+		for _, h := range l.holds {
+			others = append(others, h.grant)
+		}
+		next.holds = slices.Insert(next.holds, i, counted{s.grant, s.hold, 1})
+		return next, s.clash(others) == "" && (s.kind == claimed || s.token > l.token && s.depth == 1)
+	}
+	if !held {
+		return l, false
+	}
+	h := &next.holds[i]
+	h.count += map[kind]int{reentered: 1, released: -1, ended: -h.count}[s.kind]
+	ok := s.kind == ended || s.depth == h.count && s.grant == h.grant
+	if h.count == 0 {
+		next.holds = slices.Delete(next.holds, i, i+1)
+	}
+	return next, ok
 }
 
 var model = porcupine.Model{
-	Init: func() any { return mutex{} },
+	Init: func() any { return lock{} },
 	Step: func(state, input, _ any) (bool, any) {
-		next, ok := state.(mutex).after(input.(step))
+		next, ok := state.(lock).after(input.(step))
 		return ok, next
+	},
+	Equal: func(a, b any) bool {
+		return a.(lock).token == b.(lock).token && slices.Equal(a.(lock).holds, b.(lock).holds)
 	},
 }
 
@@ -75,8 +115,13 @@ type history struct {
 	mu         sync.Mutex
 	clock      int64
 	ops        []porcupine.Operation
-	inside     map[string][]func() bool // by key: whether each hold so far is still going
+	inside     map[string][]insider // by key
 	violations []string
+}
+
+type insider struct {
+	grant
+	going func() bool
 }
 
 func (h *history) tick() int64 {
@@ -95,15 +140,21 @@ func (h *history) record(began int64, s step) {
 	h.ops = append(h.ops, porcupine.Operation{Input: s, Call: began, Return: returned})
 }
 
-// begin checks that every earlier hold of key has ended, and returns an id for the new one.
-func (h *history) begin(actor, key string, going func() bool) int {
+// begin checks a new hold against those of its key that are still going, and returns an id for it. Holds with
+// one token are one hold, which goroutines share through WithSharedCount.
+func (h *history) begin(actor, key string, g grant, going func() bool) int {
 	h.mu.Lock()
-	h.inside[key] = slices.DeleteFunc(h.inside[key], func(going func() bool) bool { return !going() })
-	company := len(h.inside[key]) > 0
-	h.inside[key] = append(h.inside[key], going)
+	h.inside[key] = slices.DeleteFunc(h.inside[key], func(other insider) bool { return !other.going() })
+	var others []grant
+	for _, other := range h.inside[key] {
+		if g.token == 0 || other.token != g.token {
+			others = append(others, other.grant)
+		}
+	}
+	h.inside[key] = append(h.inside[key], insider{g, going})
 	h.mu.Unlock()
-	if company {
-		h.violate(actor + " began a hold of " + key + " before the last one had ended")
+	if clash := g.clash(others); clash != "" && going() {
+		h.violate(clash + ", when " + actor + " entered " + key)
 	}
 	return int(h.tick())
 }
@@ -123,7 +174,7 @@ func (h *history) checkLinearizable() {
 	}
 	for key, ops := range byKey {
 		if !porcupine.CheckOperations(model, ops) {
-			h.violations = append(h.violations, "VIOLATION: the history of "+key+" is not that of a fenced reentrant mutex")
+			h.violations = append(h.violations, "VIOLATION: the history of "+key+" is not that of a fenced reentrant lock")
 		}
 	}
 }
@@ -134,7 +185,7 @@ func (h *history) String() string {
 	for _, op := range h.ops {
 		s := op.Input.(step)
 		if s.kind != remark {
-			s.text = fmt.Sprintf("hold=%d token=%d depth=%d %s", s.hold, s.token, s.depth, s.text)
+			s.text = fmt.Sprintf("hold=%d %+v depth=%d %s", s.hold, s.grant, s.depth, s.text)
 		}
 		lines = append(lines, fmt.Sprintf("%8.3fs [%d,%d] %s %s %s %s", s.at.Seconds(), op.Call, op.Return, s.actor, s.key, s.kind, s.text))
 	}

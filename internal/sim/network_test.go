@@ -1,16 +1,21 @@
 package sim_test
 
 import (
+	"bytes"
 	"errors"
+	"hash/fnv"
 	"io"
 	"math/rand/v2"
 	"net/http"
 	"strconv"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
 
+	coordinationv1 "k8s.io/api/coordination/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/leaselock/leaselock/internal/testenv"
 )
@@ -23,63 +28,106 @@ type dice struct {
 
 func newDice(seed, stream uint64) *dice { return &dice{rand: rand.New(rand.NewPCG(seed, stream))} }
 
-func (d *dice) below(n int) int {
+func (d *dice) uint64() uint64 {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.rand.IntN(n)
+	return d.rand.Uint64()
 }
+
+func (d *dice) below(n int) int { return int(d.uint64()>>1) % n } //nolint:gosec // The shift makes it fit.
 
 func (d *dice) oneIn(n int) bool { return d.below(n) == 0 }
 
-func (d *dice) upTo(limit time.Duration) time.Duration {
-	return time.Duration(1+d.below(int(limit.Microseconds()))) * time.Microsecond
-}
+// upTo is to the nanosecond, so that two things hardly ever happen at once, in an order that Go would choose.
+func (d *dice) upTo(limit time.Duration) time.Duration { return time.Duration(1 + d.below(int(limit))) }
 
-// network is what lies between one process and the server.
+// network is what lies between one process and the store.
 type network struct {
 	*world
-	dice *dice
+	id     uint64
+	polls  bool   // it may not watch
+	onJoin func() // called when a join has been stored
 
-	mu       sync.Mutex
-	cutUntil time.Time
+	mu                    sync.Mutex
+	cutUntil, frozenUntil time.Time
 }
 
+// diceFor gives each request dice of its own, so that its fate does not depend on which goroutine came first.
+func (n *network) diceFor(req *http.Request) *dice {
+	h := fnv.New64a()
+	_, _ = io.WriteString(h, req.Method+req.URL.Path+strconv.FormatBool(req.URL.Query().Has("watch")))
+	return newDice(n.seed<<16+n.id, h.Sum64()+uint64(time.Since(n.start))) //nolint:gosec // Time runs forward.
+}
+
+// cutOff loses all that the process sends, and all that it is sent.
 func (n *network) cutOff(d time.Duration) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.cutUntil = time.Now().Add(d)
+	if until := time.Now().Add(d); until.After(n.cutUntil) {
+		n.cutUntil = until
+	}
 }
 
-func (n *network) isCut() bool {
+// freeze holds all that back, and delivers it late.
+func (n *network) freeze(d time.Duration) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return time.Now().Before(n.cutUntil)
+	n.frozenUntil = time.Now().Add(d)
+}
+
+// pass waits out a freeze, and reports whether a message gets through.
+func (n *network) pass(d *dice) bool {
+	n.mu.Lock()
+	frozen := max(time.Until(n.frozenUntil), 0)
+	n.mu.Unlock()
+	time.Sleep(frozen + d.upTo(5*time.Millisecond))
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return !time.Now().Before(n.cutUntil)
+}
+
+func (n *network) faulty(d *dice) bool {
+	faulty := !n.calm() && d.below(100) < n.faultRate
+	if faulty {
+		n.totals.faults.Add(1)
+	}
+	return faulty
 }
 
 func (n *network) carry(c testenv.Call) (*http.Response, error) {
 	n.totals.requests.Add(1)
-	time.Sleep(n.dice.upTo(10 * time.Millisecond))
+	d := n.diceFor(c.Req)
 	switch {
-	case n.isCut():
+	case !n.pass(d):
 		return c.Swallow()
-	case n.calm() || n.dice.below(100) >= n.faultRate:
-		return c.Send()
+	case c.Verb == "watch" && n.polls:
+		return c.Fail(forbidden(c.Verb))
+	case n.faulty(d):
+		if c.Verb == "watch" {
+			return breakWatch(c, d)
+		}
+		return n.disturb(c, d)
 	}
-	n.totals.faults.Add(1)
-	if c.Verb == "watch" {
-		return n.breakWatch(c)
+	resp, err := c.Send()
+	time.Sleep(d.upTo(5 * time.Millisecond))
+	if err == nil && resp.StatusCode == http.StatusOK && bytes.Contains(c.Body, []byte("queue-")) && strings.HasSuffix(c.Req.URL.Query().Get("fieldManager"), "-queue") {
+		n.onJoin()
 	}
-	return n.disturb(c)
+	return resp, err
 }
 
-func (n *network) disturb(c testenv.Call) (*http.Response, error) {
-	landLater := func() { time.AfterFunc(n.dice.upTo(maxDelay), c.Land) }
-	switch n.dice.below(10) {
+func forbidden(verb string) *apierrors.StatusError {
+	return apierrors.NewForbidden(coordinationv1.Resource("leases"), "", errors.New(`User "sim" cannot `+verb+` resource "leases"`))
+}
+
+func (n *network) disturb(c testenv.Call, d *dice) (*http.Response, error) {
+	landLater := func() { time.AfterFunc(d.upTo(maxDelay), c.Land) }
+	switch d.below(12) {
 	case 0: // A slow request, which lands even if its sender has given up.
-		time.Sleep(n.dice.upTo(maxDelay))
+		time.Sleep(d.upTo(maxDelay))
 		return c.Send()
 	case 1: // A slow reply.
-		defer time.Sleep(n.dice.upTo(2 * time.Second))
+		defer time.Sleep(d.upTo(2 * time.Second))
 		return c.Send()
 	case 2:
 		return c.Swallow()
@@ -96,22 +144,29 @@ func (n *network) disturb(c testenv.Call) (*http.Response, error) {
 		c.Land()
 		return c.Send()
 	case 7:
-		return c.Fail(apierrors.NewTooManyRequests("slow down", n.dice.below(2)))
+		return c.Fail(apierrors.NewTooManyRequests("slow down", d.below(2)))
 	case 8:
-		if n.dice.oneIn(2) {
+		if d.oneIn(2) {
 			c.Land()
 		}
 		return c.Fail(apierrors.NewInternalError(errors.New("leader changed")))
+	case 9, 10:
+		if n.hazards.proxyAnswers && d.oneIn(4) {
+			return c.Fail(forbidden(c.Verb)) // A server that has yet to load the roles.
+		}
+		if n.hazards.proxyAnswers {
+			return c.Answer([]int{http.StatusNotFound, http.StatusNotFound, http.StatusConflict, http.StatusBadGateway}[d.below(4)], "no backend")
+		}
 	}
-	if c.Verb == "get" {
+	if c.Verb == "get" && n.hazards.staleReads {
 		c.Req = c.Req.Clone(c.Req.Context())
-		c.Req.Header.Set(staleHeader, strconv.Itoa(1+n.dice.below(6)))
+		c.Req.Header.Set(staleHeader, strconv.Itoa(1+d.below(6)))
 	}
 	return c.Send()
 }
 
-func (n *network) breakWatch(c testenv.Call) (*http.Response, error) {
-	switch n.dice.below(3) {
+func breakWatch(c testenv.Call, d *dice) (*http.Response, error) {
+	switch d.below(3) {
 	case 0:
 		return c.Fail(apierrors.NewResourceExpired("too old"))
 	case 1:
@@ -122,7 +177,28 @@ func (n *network) breakWatch(c testenv.Call) (*http.Response, error) {
 		resp.Body = struct {
 			io.Reader
 			io.Closer
-		}{io.LimitReader(resp.Body, int64(n.dice.below(2000))), resp.Body}
+		}{io.LimitReader(resp.Body, int64(d.below(2000))), resp.Body}
 	}
 	return resp, err
+}
+
+// relay delivers a watch's events late, twice, or long after newer ones.
+func (n *network) relay(req *http.Request, events <-chan watch.Event, send func(watch.Event)) {
+	d := n.diceFor(req)
+	var missed []watch.Event
+	for event := range events {
+		if !n.pass(d) {
+			missed = append(missed, event)
+			continue
+		}
+		if n.faulty(d) && d.oneIn(3) {
+			time.Sleep(d.upTo(time.Second))
+			missed = append(missed, event)
+		}
+		send(event)
+		for ; len(missed) > 0 && !d.oneIn(8); missed = missed[1:] {
+			time.Sleep(d.upTo(10 * time.Millisecond))
+			send(missed[0])
+		}
+	}
 }

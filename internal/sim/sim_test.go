@@ -5,6 +5,7 @@ import (
 	"flag"
 	"fmt"
 	"runtime"
+	"runtime/debug"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -12,21 +13,35 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
-	apiruntime "k8s.io/apimachinery/pkg/runtime"
+	coordinationv1 "k8s.io/api/coordination/v1"
 	"k8s.io/apimachinery/pkg/types"
-	coordinationv1client "k8s.io/client-go/kubernetes/typed/coordination/v1"
-	"k8s.io/client-go/rest"
+	"k8s.io/klog/v2"
 
-	"github.com/leaselock/leaselock"
+	"github.com/leaselock/leaselock/internal/chance"
+	"github.com/leaselock/leaselock/internal/memstore"
+	"github.com/leaselock/leaselock/internal/release"
 	"github.com/leaselock/leaselock/internal/testenv"
 )
 
 var (
 	schedules = flag.Uint64("schedules", 200, "how many schedules to run")
 	firstSeed = flag.Uint64("seed", 1, "the first schedule's seed")
+	mixed     = flag.Bool("mixed", false, "run half of the processes on the last release, built from git")
 )
 
+func TestMain(m *testing.M) {
+	if flag.Parse(); *mixed {
+		release.Relaunch()
+	}
+	klog.SetLogger(logr.Discard())
+	debug.SetGCPercent(1000) // The heap is tiny, and nearly all garbage.
+	m.Run()
+}
+
 const (
+	namespace  = "sim"
+	operatorID = 1000
+
 	faultyTime = 10 * time.Second
 	maxDelay   = 4 * time.Second // of a request, and of the work in a hold
 	maxTTL     = 4 * time.Second
@@ -37,81 +52,78 @@ const (
 	serveBound = maxDelay + 2*(maxTTL+maxTTL)
 )
 
-type totals struct{ requests, faults, crashes, holds, losses, claims atomic.Int64 }
+type totals struct{ requests, faults, crashes, holds, losses, claims, handOvers, turns, names atomic.Int64 }
 
-// world is one schedule. Its seed fixes the cast, the work and the faults. It cannot fix Go's scheduler or
-// the library's jitter, so a failure may need a few runs of its seed to come back.
+type clockSort int
+
+const (
+	noClock clockSort = iota
+	nodeClocks
+	proxyClocks
+	serverClock
+)
+
+// hazards is what a schedule has besides a faulty network and crashes.
+type hazards struct {
+	wrongClock                                     clockSort
+	staleReads, proxyAnswers, webhook              bool
+	gitOps, stateLock, finalizers, operator, names bool
+	released                                       bool // the last release, which survives none of the others but stale reads
+}
+
+func chooseHazards(d *dice) hazards {
+	if *mixed {
+		return hazards{released: true, staleReads: d.oneIn(2), operator: d.oneIn(3)}
+	}
+	h := hazards{
+		wrongClock: clockSort(d.below(4)), staleReads: d.oneIn(2), proxyAnswers: d.oneIn(2), webhook: d.oneIn(8),
+		gitOps: d.oneIn(5), stateLock: d.oneIn(5), finalizers: d.oneIn(4), operator: d.oneIn(2),
+	}
+	h.names = !h.staleReads && d.oneIn(3) // A registration is only as good as the read that confirms it.
+	return h
+}
+
+// world is one schedule. Its seed fixes the cast, the work, the faults and the library's own random numbers.
 type world struct {
 	history
-	t         *testing.T
-	seed      uint64
-	totals    *totals
-	server    *server
-	tap       []*testenv.Tap
-	keys      []string
-	faultRate int // percent of requests
-
+	t      *testing.T
+	seed   uint64
+	totals *totals
+	store  memstore.Store
+	stored map[string]*coordinationv1.Lease // the last write to each Lease, for admit
+	taps   []*testenv.Tap
+	gone   sync.Map // the identities of processes that have ended
 	actors sync.WaitGroup
+
+	hazards    hazards
+	keys       []string
+	limits     []int         // of the Locks on each key
+	faultRate  int           // percent of requests
+	quickHolds int           // one hold in this many is long
+	luck       int           // one join in this many is followed by a freeze or a cut-off
+	pause      time.Duration // the longest between two pieces of an actor's work
 }
 
 func (w *world) calm() bool { return time.Since(w.start) >= faultyTime }
 
+// whileFaulty cuts d short, so that it ends when the faults do.
+func (w *world) whileFaulty(d time.Duration) time.Duration {
+	return min(d, faultyTime-time.Since(w.start))
+}
+
 func leaseKey(name string) types.NamespacedName {
-	return types.NamespacedName{Namespace: "sim", Name: name}
-}
-
-// process is a Client with two goroutines that share its Locks.
-type process struct {
-	*world
-	net    *network
-	client *leaselock.Client
-	locks  map[string]*leaselock.Lock
-	ttl    time.Duration
-	alive  context.Context //nolint:containedctx // It ends at a crash.
-	crash  func()
-}
-
-func (w *world) spawn(ctx context.Context, id uint64) *process {
-	d := newDice(w.seed, 10*id)
-	p := &process{world: w, net: &network{world: w, dice: d}, locks: map[string]*leaselock.Lock{}, ttl: maxTTL - time.Duration(d.below(3))*time.Second}
-	p.alive, p.crash = context.WithCancel(ctx)
-	tap := &testenv.Tap{}
-	tap.Set(p.net.carry)
-	w.tap = append(w.tap, tap)
-	config := func(skew time.Duration) *rest.Config {
-		return tap.Wrap(&rest.Config{
-			Host: "http://sim.invalid", QPS: -1, ContentConfig: rest.ContentConfig{ContentType: apiruntime.ContentTypeProtobuf},
-			Transport: port{w.server, skew * time.Duration(d.below(3)-1)},
-		})
-	}
-	opts := []leaselock.Option{leaselock.WithIdentity("host"), leaselock.WithTTL(p.ttl), leaselock.WithMaxClockSkew(maxSkew)}
-	var err error
-	if d.oneIn(3) { // It cannot see the server's clock, so its own must be within the allowance.
-		p.client, err = leaselock.NewForClientset(coordinationv1client.NewForConfigOrDie(config(maxSkew)), opts...)
-	} else {
-		p.client, err = leaselock.NewForConfig(config(time.Hour), opts...)
-	}
-	for _, key := range w.keys {
-		if err == nil {
-			p.locks[key], err = p.client.NewLock(leaseKey(key), p.sometimes(
-				leaselock.WithDeleteOnRelease(), leaselock.WithoutKeepAlive(), leaselock.WithRenewBelow(p.ttl/2))...)
-		}
-	}
-	if err != nil {
-		w.t.Fatal(err)
-	}
-	for i := range uint64(2) {
-		w.actors.Go((&actor{process: p, name: fmt.Sprintf("p%d.%d", id, i), dice: newDice(w.seed, 10*id+1+i)}).act)
-	}
-	return p
+	return types.NamespacedName{Namespace: namespace, Name: name}
 }
 
 func (w *world) run(t *testing.T) {
 	d := newDice(w.seed, 0)
-	w.t, w.start, w.inside, w.server = t, time.Now(), map[string][]func() bool{}, newServer()
-	w.keys, w.faultRate = []string{"x", "y"}[:1+d.below(2)], 5+d.below(40)
+	w.t, w.start, w.inside, w.stored = t, time.Now(), map[string][]insider{}, map[string]*coordinationv1.Lease{}
+	w.store.Mutate, w.hazards = w.admit, chooseHazards(d)
+	w.keys, w.limits = []string{"x", "y"}[:1+d.below(2)], [][]int{{0}, {0}, {2}, {0, 64, 64}, {0, 2, 3}}[d.below(5)]
+	w.faultRate, w.quickHolds, w.luck, w.pause = 2+d.below(35), 4+d.below(12), 4+d.below(20), time.Second+d.upTo(time.Second)
 	ctx, cancel := context.WithTimeout(logr.NewContext(t.Context(), logr.Discard()), faultyTime+serveBound)
 	defer cancel()
+	w.startOthers(chance.With(ctx, newDice(w.seed, 1).uint64))
 
 	id, running := uint64(0), make([]*process, 3)
 	start := func(i int) {
@@ -122,26 +134,44 @@ func (w *world) run(t *testing.T) {
 		start(i)
 	}
 	for time.Sleep(d.upTo(faultyTime)); !w.calm(); time.Sleep(d.upTo(faultyTime)) {
-		i := d.below(len(running))
-		if d.oneIn(2) {
-			running[i].net.cutOff(min(d.upTo(2*maxTTL), faultyTime-time.Since(w.start)))
-			continue
+		if i := d.below(len(running)); d.oneIn(2) {
+			running[i].net.cutOff(w.whileFaulty(d.upTo(2 * maxTTL)))
+		} else {
+			running[i].crash()
+			start(i)
 		}
-		// Nothing that a crashed process sends arrives, so it releases nothing and leaves no queue.
-		w.totals.crashes.Add(1)
-		running[i].net.cutOff(time.Hour)
-		running[i].crash()
-		start(i)
 	}
 	time.Sleep(time.Until(w.start.Add(faultyTime + serveBound)))
-	w.actors.Wait()
+	if w.actors.Wait(); w.hazards.names {
+		w.checkRenamerHasAName()
+	}
 	w.checkQuiet()
+}
+
+func (w *world) startOthers(ctx context.Context) {
+	if w.hazards.names {
+		names, err := w.connect(w.config(&network{world: w}, clocks{}, false), false).NewRegistry(nameFormat.EntityType)
+		w.must(err)
+		w.must(names.Register(ctx, namespace, "a", renamer))
+	}
+	if w.hazards.gitOps {
+		w.meanwhile(2, 2*time.Second, w.gitOps)
+	}
+	if w.hazards.stateLock {
+		w.meanwhile(3, 2*time.Second, w.stateLock)
+	}
+	if w.hazards.finalizers {
+		w.meanwhile(4, time.Second, w.finalize)
+	}
+	if w.hazards.operator {
+		w.meanwhile(5, time.Second, w.operate(ctx, w.newProcess(operatorID, "operator")))
+	}
 }
 
 // checkQuiet finds timers and watches that are left. The bubble itself finds blocked goroutines.
 func (w *world) checkQuiet() {
 	requests := func() (n int) {
-		for _, tap := range w.tap {
+		for _, tap := range w.taps {
 			n += tap.Count()
 		}
 		return n
@@ -150,7 +180,7 @@ func (w *world) checkQuiet() {
 	before := requests()
 	time.Sleep(time.Minute)
 	synctest.Wait()
-	if requests() != before || w.server.watches != 0 {
+	if requests() != before || w.store.Watches() != 0 {
 		w.violate("requests or watches went on after the last Release")
 	}
 }
@@ -161,7 +191,7 @@ func (w *world) check(t *testing.T) {
 			w.violations = append(w.violations, fmt.Sprint("VIOLATION: ", left))
 		}
 		if w.checkLinearizable(); len(w.violations) > 0 {
-			t.Fatalf("go test ./internal/sim -seed %d -schedules 1 -count 20\n%v", w.seed, &w.history)
+			t.Fatalf("go test ./internal/sim -seed %d -schedules 1 -mixed=%v\n%+v\n%v", w.seed, *mixed, w.hazards, &w.history)
 		}
 	}()
 	synctest.Test(t, w.run)
@@ -171,10 +201,12 @@ func TestSimulation(t *testing.T) {
 	var sum totals
 	var next atomic.Uint64
 	var failed atomic.Bool
+	start := time.Now()
 	t.Cleanup(func() {
-		t.Logf("%d schedules: %d requests, %d faults, %d crashes, %d holds (%d lost), %d Claim terms", *schedules,
-			sum.requests.Load(), sum.faults.Load(), sum.crashes.Load(), sum.holds.Load(), sum.losses.Load(), sum.claims.Load())
-		if *schedules >= 100 && !t.Failed() && min(sum.crashes.Load(), sum.losses.Load(), sum.claims.Load()) == 0 {
+		t.Logf("%d schedules, %.0f a second: %d requests, %d faults, %d crashes, %d holds (%d lost), %d hand-overs, %d turns, %d Claim terms, %d uses of names",
+			*schedules, float64(*schedules)/time.Since(start).Seconds(), sum.requests.Load(), sum.faults.Load(), sum.crashes.Load(),
+			sum.holds.Load(), sum.losses.Load(), sum.handOvers.Load(), sum.turns.Load(), sum.claims.Load(), sum.names.Load())
+		if *schedules >= 100 && !t.Failed() && min(sum.crashes.Load(), sum.losses.Load(), sum.claims.Load(), sum.turns.Load(), sum.handOvers.Load()) == 0 {
 			t.Error("the schedules are too gentle to show anything")
 		}
 	})
