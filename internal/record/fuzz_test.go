@@ -35,12 +35,32 @@ func apply(t *testing.T, lease *coordinationv1.Lease, w *record.Write) (*coordin
 	return patched, json.Unmarshal(doc, patched)
 }
 
+// read returns the Reading of a Lease that has stood for unchanged, at the epoch.
+func read(lease *coordinationv1.Lease, unchanged time.Duration) record.Reading {
+	r := record.Parse(lease)
+	return record.Reading{Record: r, Seen: record.Sight(r, epoch.Add(-unchanged)), Now: record.LocalNow(epoch)}
+}
+
+func at(t time.Time) record.Now { return record.LocalNow(t) }
+
+func take(t *testing.T, r record.Reading, h record.Hold) *record.Write {
+	t.Helper()
+	w, err := r.Take(h)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return w
+}
+
 // once checks that w applies, and that a duplicate of it does not.
 func once(t *testing.T, lease *coordinationv1.Lease, w *record.Write) *coordinationv1.Lease {
 	t.Helper()
 	patched, err := apply(t, lease, w)
 	if err != nil {
 		t.Fatalf("%v\non %v", err, lease)
+	}
+	if !w.Stored(record.Parse(patched)) {
+		t.Fatalf("the write does not recognise its own result %v", patched)
 	}
 	if _, err := apply(t, patched, w); err == nil {
 		t.Fatalf("a duplicate applies to %v", patched)
@@ -63,23 +83,29 @@ func FuzzStoredLease(f *testing.F) {
 		if canon, err := json.Marshal(lease); err != nil || json.Unmarshal(canon, &coordinationv1.Lease{}) != nil {
 			return
 		}
-		before := record.Parse(lease)
+		before := read(lease, 0)
 		hold := record.Hold{Kind: record.Claim, Holder: text, TTL: time.Minute, Meta: record.Meta{Annotations: map[string]string{"a/note": text}}}
-		if before.Holder() == text && before.Renewed().Equal(epoch) {
+		if before.Holder() == text && before.Renewed().Equal(epoch) || before.Terminating || before.IsName() || before.AnnotationRoom() < 64<<10 {
 			return
 		}
+		_, turn := before.Labels["leaselock/turn"]
 
-		lease = once(t, lease, before.Queue().Take(hold, 0, epoch))
+		lease = once(t, lease, take(t, before, hold))
 		held := record.Parse(lease)
-		if !held.ClaimedBy(text) || held.Kind() != record.Claim || held.TTL() != time.Minute || lease.Annotations["a/note"] != text ||
-			len(lease.Labels) != len(before.Labels) || *lease.Spec.LeaseTransitions < 1 {
+		own, ok := held.Find(hold)
+		if !ok || own.Kind != record.Claim || own.TTL != time.Minute || lease.Annotations["a/note"] != text ||
+			len(lease.Labels) != len(before.Labels) && !turn || *lease.Spec.LeaseTransitions < 1 {
 			t.Fatalf("after Take: %v", lease)
 		}
-		lease = once(t, lease, held.Renew(hold, epoch.Add(-time.Hour)))
+		renewal, err := held.Renew(own, hold, at(epoch.Add(-time.Hour)))
+		if err != nil {
+			t.Fatal(err)
+		}
+		lease = once(t, lease, renewal)
 		if renewed := record.Parse(lease); !renewed.Renewed().After(held.Renewed()) || !renewed.SameAcquisition(held) {
 			t.Fatalf("after Renew: %v", lease)
 		}
-		if free := record.Parse(once(t, lease, held.Evict(epoch))); !free.Free() || !free.Renewed().IsZero() || free.Kind() != record.Foreign {
+		if free := record.Parse(once(t, lease, held.Evict(own, at(epoch)))); !free.Free() || !free.Renewed().IsZero() || free.Kind() != record.Foreign {
 			t.Fatalf("after Evict: %+v", free)
 		}
 	})
@@ -99,50 +125,87 @@ func FuzzExpiry(f *testing.F) {
 		if err := fields.UnmarshalJSON([]byte(`{"f:spec":{}}`)); err != nil {
 			t.Fatal(err)
 		}
-		r := record.Parse(&coordinationv1.Lease{
+		renewed := epoch.Add(-time.Duration(renewedAgo))
+		r := read(&coordinationv1.Lease{
 			ObjectMeta: metav1.ObjectMeta{ManagedFields: []metav1.ManagedFieldsEntry{{Time: &metav1.Time{Time: written}, FieldsV1: fields}}},
 			Spec: coordinationv1.LeaseSpec{
-				HolderIdentity: ptr.To("h"), LeaseDurationSeconds: &seconds, RenewTime: &metav1.MicroTime{Time: epoch.Add(-time.Duration(renewedAgo))},
+				HolderIdentity: ptr.To("h"), LeaseDurationSeconds: &seconds, RenewTime: &metav1.MicroTime{Time: renewed},
 			},
-		})
-		now := record.LocalNow(epoch)
-		left := r.UntilExpired(unchanged, now, skew)
-		want := unchanged >= r.TTL() || !epoch.Before(written.Add(time.Second).Add(skew).Add(r.TTL()))
-		if (left <= 0) != want || left > r.TTL() || r.UntilLapsed(unchanged, now, skew) > left {
-			t.Fatalf("UntilExpired = %v, want expired to be %v; UntilLapsed = %v", left, want, r.UntilLapsed(unchanged, now, skew))
+		}, unchanged)
+		r.Skew = skew
+		h := r.Holdings[0]
+		old := func(t time.Time) bool { return !epoch.Before(t.Add(time.Second).Add(skew).Add(h.TTL)) }
+		left, want := r.UntilExpired(h), unchanged >= h.TTL || old(written) && old(renewed)
+		if (left <= 0) != want || left > h.TTL || r.UntilLapsed(h) > left {
+			t.Fatalf("UntilExpired = %v, want expired to be %v; UntilLapsed = %v", left, want, r.UntilLapsed(h))
 		}
 	})
 }
 
 // Whatever stands in the queue, a newcomer can join behind it, leave, or take the Lease and clear it.
 func FuzzQueueEntry(f *testing.F) {
-	f.Add("00", "1 a_1", "b_2")
+	f.Add("00", "1 a_1", "b")
 	f.Add("31", "4611686018427387904 z", `"~/ `)
-	f.Add("32", "-0 ", "a")
-	f.Fuzz(func(t *testing.T, slot, value, holder string) {
-		key := "leaselock/queue-" + slot
-		if holder == "" || !utf8.ValidString(value+" "+holder) || len(validation.IsQualifiedName(key)) > 0 {
+	f.Add("32", "-0 ", "a_1 1 1 1")
+	f.Add("07", "5 a b_c 1767225600000000 15 64", "a")
+	f.Fuzz(func(t *testing.T, slot, value, identity string) {
+		key, holder := "leaselock/queue-"+slot, record.LockHolder(identity, "0123456789abcdef")
+		if identity == "" || !utf8.ValidString(value+" "+holder) || len(validation.IsQualifiedName(key)) > 0 || len(value+holder) > 1<<10 {
 			return
 		}
 		lease := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{key: value, "theirs": value}}}
 		q := record.Parse(lease).Queue()
-		if q.Has(holder) {
+		if _, has := q.Find(holder); has {
 			return
 		}
-		me := record.Waiter{Ticket: q.NextTicket(epoch), Holder: holder}
-		lease = once(t, lease, q.Join(me, 0))
+		me := record.Entry{Ticket: q.NextTicket(epoch), Holder: holder, Written: epoch, TTL: time.Minute, Slot: q.FreeSlot(-1, 0)}
+		lease = once(t, lease, q.Join(me))
 		joined := record.Parse(lease).Queue()
-		if !joined.Has(holder) || joined.Room() != q.Room()-1 || me.Ticket < 1<<62 && joined.Ahead(me) != len(q.Waiters) {
+		if own, _ := joined.Find(holder); own.String() != me.String() || own.Name() != identity || joined.Room() != q.Room()-1 ||
+			me.Ticket < 1<<62 && len(joined.Ahead(me)) != len(q.Entries) {
 			t.Fatalf("after Join: %v", lease.Annotations)
 		}
-		if left := record.Parse(once(t, lease, joined.Leave(holder))).Queue(); left.Has(holder) || left.Room() != q.Room() {
-			t.Fatalf("after Leave: %v", left.Waiters)
+		if left := record.Parse(once(t, lease, joined.Leave(holder))).Queue(); left.Room() != q.Room() {
+			t.Fatalf("after Leave: %v", left.Entries)
 		}
-		lease = once(t, lease, joined.Take(record.Hold{Kind: record.Lock, Holder: holder, TTL: time.Second}, len(joined.Waiters), epoch))
+		w := take(t, read(lease, 0), record.Hold{Kind: record.Lock, Holder: holder, TTL: time.Second})
+		lease = once(t, lease, joined.Clearing(w, holder, joined.Entries))
 		for key := range lease.Annotations {
 			if strings.HasPrefix(key, "leaselock/queue-") || lease.Annotations["theirs"] != value {
 				t.Fatalf("after Take: %v", lease.Annotations)
 			}
+		}
+	})
+}
+
+// Whatever a share's annotation says, it is never taken for dead before its time, a newcomer gets another slot
+// or stays out, and once it has expired it is cleared. Any holder and reason are stored whole.
+func FuzzShare(f *testing.F) {
+	f.Add(uint8(0), `{"kind":"lock","holder":"a_1","limit":2,"ttl":15,"acquired":1767225600000000,"renewed":1767225600000000}`, "b")
+	f.Add(uint8(63), `{"kind":"claim","holder":"a","limit":64,"ttl":2147483647,"acquired":1,"renewed":9223372036854775807}`, `"}\`)
+	f.Add(uint8(5), `{"kind":"lock","holder":"a","limit":2}`, "\x00<>")
+	f.Add(uint8(1), `null`, "~/")
+	f.Fuzz(func(t *testing.T, slot uint8, text, holder string) {
+		if slot %= record.MaxLimit; holder == "" || !utf8.ValidString(text+" "+holder) || len(text+holder) > 1<<12 {
+			return
+		}
+		lease := group(30, map[int]string{int(slot): text})
+		r, hold := read(lease, 0), record.Hold{Kind: record.Claim, Holder: holder, Reason: holder, TTL: time.Second, Limit: record.MaxLimit, Nonce: "1"}
+		r.Skew = record.Forever / 2
+		old := r.Holdings[0]
+		if len(r.Holdings) != 1 || old.Slot != int(slot) || old.Kind == record.Foreign && r.UntilAdmitted(record.MaxLimit) != 30*time.Second {
+			t.Fatalf("the holdings are %+v", r.Holdings)
+		}
+		if old.Holder == holder || old.TTL == record.Forever && r.UntilAdmitted(record.MaxLimit) > 0 {
+			return
+		}
+		want := 2
+		if wait := r.UntilAdmitted(record.MaxLimit); wait > 0 || r.UntilExpired(old) <= 0 {
+			r.Seen, want = record.Sight(r.Record, epoch.Add(-old.TTL)), 1
+		}
+		after := record.Parse(once(t, lease, take(t, r, hold)))
+		if own, ok := after.Find(hold); !ok || own.Reason != holder || len(after.Holdings) != want {
+			t.Fatalf("after Take: %v", after.Annotations)
 		}
 	})
 }

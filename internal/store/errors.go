@@ -64,14 +64,20 @@ type Error struct {
 	repeated bool // the client sent the request more than once
 }
 
-func (e *Error) Unwrap() error { return e.err }
+// Unwrap hides a proxy's verdict on the Lease, or apierrors.IsNotFound and its like would believe it.
+func (e *Error) Unwrap() error {
+	if e.fault == Transient && (apierrors.IsNotFound(e.err) || apierrors.IsConflict(e.err) || apierrors.IsAlreadyExists(e.err)) {
+		return nil
+	}
+	return e.err
+}
 
 func (e *Error) Error() string { return fmt.Sprintf("%s lease: %v%s", e.verb, e.err, e.advice()) }
 
 func (e *Error) advice() string {
 	text := e.err.Error()
 	switch {
-	case apierrors.IsUnexpectedServerError(e.err) && e.verb != verbWatch:
+	case apierrors.IsUnexpectedServerError(e.err) && e.fault != Busy:
 		return " (this answer is not the API server's: check the proxy or load balancer in front of it)"
 	case e.fault != Permanent && e.fault != Denied && e.fault != Rejected:
 		return ""
