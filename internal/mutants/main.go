@@ -1,80 +1,130 @@
 // Command mutants shows that the simulation can fail. It breaks the protocol in one way at a time, through a
-// build overlay that leaves the source alone, and expects a violation from each. Run it from the module's root.
+// build overlay that leaves the source alone. It expects a violation from each, and expects the first seed that
+// finds one to find it again. Run it from the module's root.
 package main
 
 import (
 	"context"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"strconv"
 	"strings"
 )
 
-type mutant struct{ name, file, from, to string }
+const (
+	maxSchedules        = 20_000
+	replays, minReplays = 10, 9
+)
 
-var mutants = []mutant{
-	{
-		"no test on takeover", "internal/record/write.go",
-		"p := append(r.sameVersion(),\n\t\tset(pathHolder, holder),", "p := append(Patch{},\n\t\tset(pathHolder, holder),",
-	},
-	{"no test on release", "internal/record/write.go", "Patch{test(pathHolder, r.Holder())}", "nil"},
-	{"no test on Unclaim", "internal/record/claim.go", "r.free(r.sameVersion(), now)", "r.free(nil, now)"},
-	{"an unconditional delete", "internal/record/delete.go", "Delete: &pre}", "Delete: &metav1.Preconditions{}}"},
-	{"validity counted from the reply", "exchange.go", "v.sent = sent", "v.sent = sent.Add(time.Since(sent))"},
-	{"no timer for loss", "keepalive.go", "func() { _, _ = h.state() }", "func() {}"},
-	{
-		"expiry by the local wall clock alone", "internal/record/expiry.go",
-		"return max(left, -unchanged)", "return r.specTime().Add(ttl).Sub(now.Local)",
-	},
-	{"a count shared between goroutines", "lock.go", "if !l.t.sharedCount {", "if false {"},
-	{"tokens from leaseTransitions", "internal/record/record.go", "r.revision(); ok {\n\t\treturn revision", "r.revision(); !ok {\n\t\treturn revision"},
-	{"dead waiters never passed", "wait.go", "min(record.Grace(c.ahead, c.ttl), c.patience)", "time.Duration(c.ahead) * time.Hour"},
+type mutant struct {
+	name  string
+	edits []edit
 }
 
-var violation = regexp.MustCompile(`(?s)-seed (\d+) .*?VIOLATION[^:]*: ([^\n]{1,90})`)
+type edit struct{ file, from, to string }
+
+var violation = regexp.MustCompile(`(?s)-seed (\d+) .*?VIOLATION[^:]*: ([^\n]{1,70})`)
 
 func main() {
+	only := flag.String("run", "", "try only the mutants whose name has this `text`")
+	flag.Parse()
 	failed := false
 	for _, m := range mutants {
+		if _, err := m.sources(); err != nil {
+			failed = true
+			fmt.Printf("%-48s STALE: %v\n", m.name, err)
+		}
+	}
+	if failed {
+		os.Exit(1)
+	}
+	for _, m := range mutants {
+		if !strings.Contains(m.name, *only) {
+			continue
+		}
 		finding, err := m.try(context.Background())
 		if err != nil {
-			failed, finding = true, "NOT CAUGHT: "+err.Error()
+			failed, finding = true, err.Error()
 		}
-		fmt.Printf("%-38s %s\n", m.name, finding)
+		fmt.Printf("%-48s %s\n", m.name, finding)
 	}
 	if failed {
 		os.Exit(1)
 	}
 }
 
-func (m mutant) try(ctx context.Context) (string, error) {
-	source, err := os.ReadFile(m.file)
-	if err != nil {
+// sources returns the broken text of each file that the mutant changes.
+func (m mutant) sources() (map[string]string, error) {
+	texts := map[string]string{}
+	for _, e := range m.edits {
+		if _, read := texts[e.file]; !read {
+			source, err := os.ReadFile(e.file)
+			if err != nil {
+				return nil, err
+			}
+			texts[e.file] = string(source)
+		}
+		if n := strings.Count(texts[e.file], e.from); n != 1 {
+			return nil, fmt.Errorf("%s has %q %d times: update the mutant", e.file, e.from, n)
+		}
+		texts[e.file] = strings.Replace(texts[e.file], e.from, e.to, 1)
+	}
+	return texts, nil
+}
+
+// build returns the path of the simulation, built in dir with the mutant's edits.
+func (m mutant) build(ctx context.Context, dir string) (string, error) {
+	texts, err := m.sources()
+	overlay := struct{ Replace map[string]string }{map[string]string{}}
+	for file, text := range texts {
+		overlay.Replace[file] = filepath.Join(dir, strings.ReplaceAll(file, "/", "_"))
+		err = errors.Join(err, os.WriteFile(overlay.Replace[file], []byte(text), 0o600))
+	}
+	text, marshalErr := json.Marshal(overlay)
+	path, program := filepath.Join(dir, "overlay.json"), filepath.Join(dir, "sim")
+	if err = errors.Join(err, marshalErr, os.WriteFile(path, text, 0o600)); err != nil {
 		return "", err
 	}
-	if n := strings.Count(string(source), m.from); n != 1 {
-		return "", fmt.Errorf("%s has %q %d times: update the mutant", m.file, m.from, n)
+	build := exec.CommandContext(ctx, "go", "test", "-c", "-vet=off", "-ldflags=-s -w", "-overlay", path, "-o", program, "./internal/sim")
+	if out, err := build.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("STALE: it does not compile:\n%s", out)
 	}
+	return program, nil
+}
+
+func (m mutant) try(ctx context.Context) (string, error) {
 	dir, err := os.MkdirTemp("", "leaselock-mutant-")
 	if err != nil {
 		return "", err
 	}
 	defer os.RemoveAll(dir)
-	broken, overlay := filepath.Join(dir, "broken.go"), filepath.Join(dir, "overlay.json")
-	replacements, err := json.Marshal(struct{ Replace map[string]string }{map[string]string{m.file: broken}})
-	if err = errors.Join(err, os.WriteFile(overlay, replacements, 0o600),
-		os.WriteFile(broken, []byte(strings.Replace(string(source), m.from, m.to, 1)), 0o600)); err != nil {
+	program, err := m.build(ctx, dir)
+	if err != nil {
 		return "", err
 	}
-
-	out, _ := exec.CommandContext(ctx, "go", "test", "-vet=off", "-overlay", overlay, "./internal/sim", "-schedules", "10000").CombinedOutput()
-	found := violation.FindSubmatch(out)
-	if found == nil {
-		return "", fmt.Errorf("go test printed:\n%s", out)
+	simulate := func(seed string, schedules int) (found [][]byte, out []byte) {
+		out, _ = exec.CommandContext(ctx, program, "-seed", seed, "-schedules", strconv.Itoa(schedules)).CombinedOutput()
+		return violation.FindSubmatch(out), out
 	}
-	return fmt.Sprintf("caught at seed %s: %s", found[1], found[2]), nil
+	found, out := simulate("1", maxSchedules)
+	if found == nil {
+		return "", fmt.Errorf("NOT CAUGHT: the simulation printed:\n%s", out)
+	}
+	again := 0
+	for range replays {
+		if found, _ := simulate(string(found[1]), 1); found != nil {
+			again++
+		}
+	}
+	finding := fmt.Sprintf("seed %s, again %d times in %d: %s", found[1], again, replays, found[2])
+	if again < minReplays {
+		return "", errors.New("DOES NOT REPLAY: " + finding)
+	}
+	return finding, nil
 }

@@ -60,7 +60,7 @@ func (a *actor) work(key string) {
 }
 
 func (a *actor) workTime() time.Duration {
-	if !a.calm() && a.dice.oneIn(a.quickHolds) {
+	if !a.calm() && (a.dice.oneIn(a.quickHolds) || a.net.isCut()) {
 		return a.dice.upTo(maxDelay)
 	}
 	return a.dice.upTo(50 * time.Millisecond)

@@ -48,8 +48,8 @@ type network struct {
 	polls  bool   // it may not watch
 	onJoin func() // called when a join has been stored
 
-	mu                    sync.Mutex
-	cutUntil, frozenUntil time.Time
+	mu                                sync.Mutex
+	cutUntil, frozenUntil, proxyUntil time.Time
 }
 
 // diceFor gives each request dice of its own, so that its fate does not depend on which goroutine came first.
@@ -81,9 +81,31 @@ func (n *network) pass(d *dice) bool {
 	frozen := max(time.Until(n.frozenUntil), 0)
 	n.mu.Unlock()
 	time.Sleep(frozen + d.upTo(5*time.Millisecond))
+	return !n.isCut()
+}
+
+func (n *network) isCut() bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return !time.Now().Before(n.cutUntil)
+	return time.Now().Before(n.cutUntil)
+}
+
+// proxyAnswers reports whether a proxy answers in the server's place, and has it do so for d more if d is not zero.
+func (n *network) proxyAnswers(d time.Duration) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if d > 0 {
+		n.proxyUntil = time.Now().Add(d)
+	}
+	return time.Now().Before(n.proxyUntil)
+}
+
+// delayThenCut holds news back, and cuts the process off once that has arrived. If the news is a grant, its
+// holder then learns nothing more, and must know by itself how much time it has.
+func (n *network) delayThenCut(d *dice) {
+	if time.Sleep(d.upTo(maxTTL / 2)); d.oneIn(2) {
+		n.cutOff(n.whileFaulty(maxTTL))
+	}
 }
 
 func (n *network) faulty(d *dice) bool {
@@ -100,6 +122,8 @@ func (n *network) carry(c testenv.Call) (*http.Response, error) {
 	switch {
 	case !n.pass(d):
 		return c.Swallow()
+	case n.proxyAnswers(0):
+		return c.Answer([]int{http.StatusNotFound, http.StatusNotFound, http.StatusConflict, http.StatusBadGateway}[d.below(4)], "no backend")
 	case c.Verb == "watch" && n.polls:
 		return c.Fail(forbidden(c.Verb))
 	case n.faulty(d):
@@ -127,7 +151,7 @@ func (n *network) disturb(c testenv.Call, d *dice) (*http.Response, error) {
 		time.Sleep(d.upTo(maxDelay))
 		return c.Send()
 	case 1: // A slow reply.
-		defer time.Sleep(d.upTo(2 * time.Second))
+		defer n.delayThenCut(d)
 		return c.Send()
 	case 2:
 		return c.Swallow()
@@ -155,12 +179,13 @@ func (n *network) disturb(c testenv.Call, d *dice) (*http.Response, error) {
 			return c.Fail(forbidden(c.Verb)) // A server that has yet to load the roles.
 		}
 		if n.hazards.proxyAnswers {
-			return c.Answer([]int{http.StatusNotFound, http.StatusNotFound, http.StatusConflict, http.StatusBadGateway}[d.below(4)], "no backend")
+			n.proxyAnswers(n.whileFaulty(d.upTo(500 * time.Millisecond)))
+			return c.Answer(http.StatusNotFound, "no backend")
 		}
 	}
 	if c.Verb == "get" && n.hazards.staleReads {
 		c.Req = c.Req.Clone(c.Req.Context())
-		c.Req.Header.Set(staleHeader, strconv.Itoa(1+d.below(6)))
+		c.Req.Header.Set(testenv.StaleHeader, strconv.Itoa(1+d.below(6)))
 	}
 	return c.Send()
 }
@@ -191,14 +216,15 @@ func (n *network) relay(req *http.Request, events <-chan watch.Event, send func(
 			missed = append(missed, event)
 			continue
 		}
-		if n.faulty(d) && d.oneIn(3) {
-			time.Sleep(d.upTo(time.Second))
+		handOver := event.Object.(*coordinationv1.Lease).Labels["leaselock/turn"] != ""
+		if n.faulty(d) && d.oneIn(3) || handOver && !n.calm() && d.oneIn(4) {
+			n.delayThenCut(d)
 			missed = append(missed, event)
 		}
 		send(event)
-		for ; len(missed) > 0 && !d.oneIn(8); missed = missed[1:] {
-			time.Sleep(d.upTo(10 * time.Millisecond))
-			send(missed[0])
+		if len(missed) > 0 {
+			time.Sleep(d.upTo(20 * time.Millisecond))
+			send(missed[d.below(len(missed))])
 		}
 	}
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/leaselock/leaselock"
 	"github.com/leaselock/leaselock/internal/memstore"
+	"github.com/leaselock/leaselock/internal/testenv"
 )
 
 // These are the other users of a cluster.
@@ -110,7 +111,7 @@ func (w *world) admit(lease *coordinationv1.Lease, opts memstore.Options) {
 // operate is someone on call, who prunes, and releases by force where that should be harmless: a hold that
 // has ended since it was seen, one whose process is gone, or the lock on a name.
 func (w *world) operate(ctx context.Context, p *process) func(*dice, string) {
-	direct := w.connect(w.config(&network{world: w}, clocks{}, false), false, leaselock.WithIdentity("direct"))
+	direct := w.connect(w.config(&network{world: w}, testenv.Clocks{}, false), false, leaselock.WithIdentity("direct"))
 	return func(d *dice, key string) {
 		began := w.tick()
 		if d.oneIn(2) {

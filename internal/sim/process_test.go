@@ -6,7 +6,6 @@ import (
 	"sync"
 	"time"
 
-	"k8s.io/apimachinery/pkg/runtime"
 	coordinationv1client "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	"k8s.io/client-go/rest"
 
@@ -52,15 +51,12 @@ func sometimes(d *dice, opts ...leaselock.Option) (chosen []leaselock.Option) {
 	return chosen
 }
 
-func (w *world) config(n *network, ahead clocks, faulty bool) *rest.Config {
+func (w *world) config(n *network, ahead testenv.Clocks, faulty bool) *rest.Config {
 	tap := &testenv.Tap{}
 	if w.taps = append(w.taps, tap); faulty {
 		tap.Set(n.carry)
 	}
-	return tap.Wrap(&rest.Config{
-		Host: "http://sim.invalid", QPS: -1, ContentConfig: rest.ContentConfig{ContentType: runtime.ContentTypeProtobuf},
-		Transport: port{store: &w.store, ahead: ahead, relay: n.relay},
-	})
+	return tap.Wrap(testenv.Port{Store: &w.store, Ahead: ahead, Relay: n.relay}.Config())
 }
 
 func (w *world) connect(cfg *rest.Config, byClientset bool, opts ...leaselock.Option) *leaselock.Client {
@@ -76,17 +72,17 @@ func (w *world) connect(cfg *rest.Config, byClientset bool, opts ...leaselock.Op
 }
 
 // wrongClocks gives a process its clocks. Only one sort of clock is wrong in a schedule.
-func (w *world) wrongClocks(d *dice) clocks {
+func (w *world) wrongClocks(d *dice) testenv.Clocks {
 	off := []time.Duration{0, time.Hour, -time.Hour, time.Minute}[d.below(4)]
 	switch w.hazards.wrongClock {
 	case nodeClocks:
-		return clocks{node: off}
+		return testenv.Clocks{Node: off}
 	case proxyClocks:
-		return clocks{proxy: off}
+		return testenv.Clocks{Proxy: off}
 	case serverClock:
-		return clocks{server: -time.Minute * time.Duration(d.below(2))}
+		return testenv.Clocks{Server: -time.Minute * time.Duration(d.below(2))}
 	}
-	return clocks{}
+	return testenv.Clocks{}
 }
 
 var presentAPI = &release.Client{ErrLost: leaselock.ErrLost, ErrNotHeld: leaselock.ErrNotHeld, Token: leaselock.Token, Depth: leaselock.Depth}

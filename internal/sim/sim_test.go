@@ -150,7 +150,7 @@ func (w *world) run(t *testing.T) {
 
 func (w *world) startOthers(ctx context.Context) {
 	if w.hazards.names {
-		names, err := w.connect(w.config(&network{world: w}, clocks{}, false), false).NewRegistry(nameFormat.EntityType)
+		names, err := w.connect(w.config(&network{world: w}, testenv.Clocks{}, false), false).NewRegistry(nameFormat.EntityType)
 		w.must(err)
 		w.must(names.Register(ctx, namespace, "a", renamer))
 	}

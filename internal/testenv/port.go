@@ -1,14 +1,15 @@
-package sim_test
+package testenv
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"io"
 	"net/http"
-	"path"
 	"regexp"
 	"strconv"
+	"strings"
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
@@ -17,35 +18,46 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/kubernetes/scheme"
+	"k8s.io/client-go/rest"
 
 	"github.com/leaselock/leaselock/internal/memstore"
 )
 
-// staleHeader makes a read return the Lease as it was that many writes ago.
-const staleHeader = "X-Stale"
+// StaleHeader makes a read return the Lease as it was that many writes ago.
+const StaleHeader = "X-Stale"
 
 var codec = protobuf.NewSerializer(scheme.Scheme, scheme.Scheme)
 
-// clocks says how far each clock on one process's way to the store is ahead of the true time.
-type clocks struct{ node, proxy, server time.Duration }
+// Clocks says how far each clock on one process's way to the store is ahead of the true time.
+type Clocks struct{ Node, Proxy, Server time.Duration }
 
-// port serves one process's requests from the store, as HTTP.
+// A Port serves one process's requests for Leases from a store in memory, as HTTP, so that tests of time and
+// order can run under testing/synctest.
 //
 // All of a bubble shares one clock. So a node's is made to be ahead by moving back every time that it is
 // shown, and forward every time that it writes.
-type port struct {
-	store *memstore.Store
-	ahead clocks
-	// relay passes on a watch's events, and may delay them or add to them.
-	relay func(req *http.Request, events <-chan watch.Event, send func(watch.Event))
+type Port struct {
+	Store *memstore.Store
+	Ahead Clocks
+	// Relay, if set, passes on a watch's events, and may delay them or add to them.
+	Relay func(req *http.Request, events <-chan watch.Event, send func(watch.Event))
 }
 
-func (p port) RoundTrip(req *http.Request) (*http.Response, error) {
+// Config returns a config whose requests go to the Port.
+func (p Port) Config() *rest.Config {
+	return &rest.Config{
+		Host: "http://memory.invalid", QPS: -1, Transport: p, ContentConfig: rest.ContentConfig{ContentType: runtime.ContentTypeProtobuf},
+	}
+}
+
+// RoundTrip implements http.RoundTripper.
+func (p Port) RoundTrip(req *http.Request) (*http.Response, error) {
 	resp := &http.Response{StatusCode: http.StatusOK, Request: req, Header: http.Header{
 		"Content-Type": {runtime.ContentTypeProtobuf},
-		"Date":         {time.Now().Add(p.ahead.server + p.ahead.proxy - p.ahead.node).UTC().Format(http.TimeFormat)},
+		"Date":         {time.Now().Add(p.Ahead.Server + p.Ahead.Proxy - p.Ahead.Node).UTC().Format(http.TimeFormat)},
 	}}
 	var reply runtime.Object
 	var err error
@@ -65,45 +77,65 @@ func (p port) RoundTrip(req *http.Request) (*http.Response, error) {
 	return resp, nil
 }
 
-func (p port) serve(req *http.Request) (runtime.Object, error) {
+func (p Port) serve(req *http.Request) (runtime.Object, error) {
 	var body []byte
 	if req.Body != nil {
 		body, _ = io.ReadAll(req.Body)
 	}
-	query, key := req.URL.Query(), leaseKey(path.Base(req.URL.Path))
-	opts := memstore.Options{Manager: query.Get("fieldManager"), DryRun: query.Has("dryRun"), ClockAhead: p.ahead.server}
+	query, key := req.URL.Query(), keyIn(req)
+	opts := memstore.Options{Manager: cmp.Or(query.Get("fieldManager"), "test"), DryRun: query.Has("dryRun"), ClockAhead: p.Ahead.Server}
 	switch {
 	case req.Method == http.MethodPost:
 		lease := &coordinationv1.Lease{}
 		decode(body, lease)
-		return p.shown(p.store.Create(shifted(lease, p.ahead.node), opts))
+		return p.shown(p.Store.Create(shifted(lease, p.Ahead.Node), opts))
+	case req.Method == http.MethodPut:
+		lease := &coordinationv1.Lease{}
+		decode(body, lease)
+		return p.shown(p.Store.Edit(key, opts, func(stored *coordinationv1.Lease) error {
+			if stored.ResourceVersion != lease.ResourceVersion {
+				return apierrors.NewConflict(coordinationv1.Resource("leases"), key.Name, errors.New("it has changed"))
+			}
+			*stored = *shifted(lease, p.Ahead.Node)
+			return nil
+		}))
 	case req.Method == http.MethodPatch:
-		return p.shown(p.store.Patch(key, []byte(shiftedText(string(body), p.ahead.node)), opts))
+		return p.shown(p.Store.Patch(key, []byte(shiftedText(string(body), p.Ahead.Node)), opts))
 	case req.Method == http.MethodDelete:
 		var del metav1.DeleteOptions
 		decode(body, &del)
-		return &metav1.Status{TypeMeta: metav1.TypeMeta{Kind: "Status", APIVersion: "v1"}, Status: metav1.StatusSuccess}, p.store.Delete(key, del.Preconditions)
-	case key.Name == "leases":
+		return &metav1.Status{TypeMeta: metav1.TypeMeta{Kind: "Status", APIVersion: "v1"}, Status: metav1.StatusSuccess}, p.Store.Delete(key, del.Preconditions)
+	case key.Name == "":
 		list := &coordinationv1.LeaseList{TypeMeta: metav1.TypeMeta{Kind: "LeaseList", APIVersion: coordinationv1.SchemeGroupVersion.String()}}
-		for _, lease := range p.store.List(key.Namespace, labels.Everything()) {
-			list.Items = append(list.Items, *shifted(&lease, -p.ahead.node))
+		selector, err := labels.Parse(query.Get("labelSelector"))
+		if err != nil {
+			return nil, err
+		}
+		for _, lease := range p.Store.List(key.Namespace, selector) {
+			list.Items = append(list.Items, *shifted(&lease, -p.Ahead.Node))
 		}
 		return list, nil
 	}
-	writesAgo, _ := strconv.Atoi(req.Header.Get(staleHeader))
-	return p.shown(p.store.Get(key, writesAgo))
+	writesAgo, _ := strconv.Atoi(req.Header.Get(StaleHeader))
+	return p.shown(p.Store.Get(key, writesAgo))
 }
 
-func (p port) shown(lease *coordinationv1.Lease, err error) (runtime.Object, error) {
+func keyIn(req *http.Request) types.NamespacedName {
+	_, rest, _ := strings.Cut(req.URL.Path, "/namespaces/")
+	namespace, name, _ := strings.Cut(rest, "/leases")
+	return types.NamespacedName{Namespace: namespace, Name: strings.TrimPrefix(name, "/")}
+}
+
+func (p Port) shown(lease *coordinationv1.Lease, err error) (runtime.Object, error) {
 	if err != nil {
 		return nil, err
 	}
-	return shifted(lease, -p.ahead.node), nil
+	return shifted(lease, -p.Ahead.Node), nil
 }
 
-func (p port) watch(req *http.Request) (io.ReadCloser, error) {
+func (p Port) watch(req *http.Request) (io.ReadCloser, error) {
 	query := req.URL.Query()
-	events, err := p.store.Watch(req.Context(), namespace, metav1.ListOptions{
+	events, err := p.Store.Watch(req.Context(), keyIn(req).Namespace, metav1.ListOptions{
 		FieldSelector: query.Get("fieldSelector"), LabelSelector: query.Get("labelSelector"), ResourceVersion: query.Get("resourceVersion"),
 	})
 	if err != nil {
@@ -112,15 +144,21 @@ func (p port) watch(req *http.Request) (io.ReadCloser, error) {
 	reader, writer := io.Pipe()
 	go func() {
 		defer writer.Close()
-		p.relay(req, events, func(e watch.Event) {
-			lease := shifted(e.Object.(*coordinationv1.Lease), -p.ahead.node)
+		send := func(e watch.Event) {
+			lease := shifted(e.Object.(*coordinationv1.Lease), -p.Ahead.Node)
 			data, err := (&metav1.WatchEvent{Type: string(e.Type), Object: runtime.RawExtension{Raw: encode(lease)}}).Marshal()
 			if err != nil {
 				panic(err)
 			}
 			// The write fails once the reader has gone.
 			_, _ = writer.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(data))), data...)) //nolint:gosec // A Lease is small.
-		})
+		}
+		if p.Relay != nil {
+			p.Relay(req, events, send)
+		}
+		for e := range events {
+			send(e)
+		}
 	}()
 	return reader, nil
 }
