@@ -17,6 +17,7 @@ import (
 
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
+	"github.com/leaselock/leaselock/internal/release"
 	"github.com/leaselock/leaselock/internal/testenv"
 )
 
@@ -29,6 +30,9 @@ func TestMain(m *testing.M) {
 			os.Exit(1)
 		}
 		return
+	}
+	if flag.Parse(); !testing.Short() {
+		release.Relaunch()
 	}
 	testenv.Main(m)
 }
@@ -44,7 +48,7 @@ func must(t *testing.T, err error) {
 type node struct {
 	t      *testing.T
 	ledger *ledger
-	proxy  *proxy
+	proxy  *testenv.Proxy
 	orders orders
 
 	*life
@@ -64,7 +68,7 @@ func (n *node) start() {
 	output, err := n.cmd.StdoutPipe()
 	must(n.t, err)
 	must(n.t, n.cmd.Start())
-	n.life, n.lingering, n.drained = &life{}, make(chan struct{}, 1), make(chan struct{})
+	n.life, n.lingering, n.drained = &life{released: n.orders.Released}, make(chan struct{}, 1), make(chan struct{})
 	go func() {
 		defer close(n.drained)
 		for events, e := json.NewDecoder(output), (event{}); events.Decode(&e) == nil; {
@@ -107,8 +111,8 @@ func (n *node) freeze() {
 }
 
 func (n *node) cutOff() {
-	n.proxy.gate.Lock()
-	defer n.proxy.gate.Unlock()
+	n.proxy.Gate.Lock()
+	defer n.proxy.Gate.Unlock()
 	time.Sleep(2 * ttl)
 }
 
@@ -150,8 +154,8 @@ func TestChaos(t *testing.T) {
 
 	nodes := make([]*node, 4)
 	for i := range nodes {
-		p := startProxy(t, servers[i%2].HostPort())
-		nodes[i] = &node{t: t, ledger: book, proxy: p, orders: orders{kubeconfig, p.address, web.URL}}
+		p := testenv.StartProxy(t, servers[i%2].HostPort())
+		nodes[i] = &node{t: t, ledger: book, proxy: p, orders: orders{kubeconfig, p.Address, web.URL, i == 0}}
 		nodes[i].start()
 	}
 	progress := func() {
@@ -187,9 +191,13 @@ func TestChaos(t *testing.T) {
 
 	book.checkWrites(t, resource)
 	overlaps := book.checkHolds(t)
-	t.Logf("faults %v: %d holds, %d acknowledged writes, %d losses signalled, %d stale accesses refused, %d overlaps under a freeze",
-		counts, len(book.holds), len(book.acks), book.losses, resource.refused, overlaps)
-	if resource.refused == 0 || book.losses == 0 || overlaps == 0 {
+	reads := book.count(func(h *hold) bool { return h.Share && h.key == counterKey })
+	permitted := book.count(func(h *hold) bool { return h.key == permitsKey })
+	old := book.count(func(h *hold) bool { return h.by.released })
+	t.Logf("faults %v: %d holds (%d reads, %d permits, %d by the last release), %d acknowledged writes, %d losses signalled, "+
+		"%d stale accesses refused, %d overlaps under a freeze",
+		counts, len(book.holds), reads, permitted, old, len(book.acks), book.losses, resource.refused, overlaps)
+	if min(resource.refused, book.losses, overlaps, reads, permitted, old) == 0 {
 		t.Error("the faults are too gentle to show anything")
 	}
 }

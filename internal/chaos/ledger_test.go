@@ -17,11 +17,14 @@ type span struct{ from, to time.Time }
 
 // life is what was done to one process.
 type life struct {
-	freezes []span
-	died    time.Time
+	freezes  []span
+	died     time.Time
+	released bool // it runs the last release
 }
 
 type hold struct {
+	access
+	key                   string
 	by                    *life
 	began, ended, reentry time.Time
 }
@@ -33,6 +36,7 @@ type ledger struct {
 	acks   []access
 	losses int
 	reused []int64
+	torn   []access
 }
 
 func (l *ledger) add(by *life, e event) {
@@ -43,7 +47,7 @@ func (l *ledger) add(by *life, e event) {
 		if l.holds[e.Token] != nil {
 			l.reused = append(l.reused, e.Token)
 		}
-		l.holds[e.Token] = &hold{by: by, began: e.At}
+		l.holds[e.Token] = &hold{access: e.access, key: e.Key, by: by, began: e.At}
 	case lost:
 		l.losses++
 		fallthrough
@@ -51,6 +55,8 @@ func (l *ledger) add(by *life, e event) {
 		l.holds[e.Token].ended = e.At
 	case reentered:
 		l.holds[e.Token].reentry = e.At
+	case tornRead:
+		l.torn = append(l.torn, e.access)
 	case acked:
 		l.acks = append(l.acks, e.access)
 	}
@@ -75,19 +81,35 @@ func (l *ledger) checkWrites(t *testing.T, c *counter) {
 			t.Errorf("the acknowledged write %+v is lost", ack)
 		}
 	}
+	if len(l.torn) > 0 {
+		t.Errorf("the counter changed between the two reads of %+v", l.torn)
+	}
 	if len(l.reused) > 0 {
 		t.Errorf("tokens were given twice: %v", l.reused)
 	}
 }
 
-// checkHolds returns the number of holds that a later one overlapped, all of which a freeze must explain.
+// checkHolds returns the number of holds that overlapped a later one which they exclude. A freeze must explain
+// each. No semaphore can pass its limit without two shares in one slot.
 func (l *ledger) checkHolds(t *testing.T) (overlaps int) {
 	t.Helper()
-	var next time.Time // the first beginning of a hold with a higher token
+	type seat struct {
+		key  string
+		slot int
+	}
+	const writer, anyone = -1, -2
+	first := map[seat]time.Time{} // the first beginning of a hold with a higher token
 	for _, token := range slices.Backward(slices.Sorted(maps.Keys(l.holds))) {
 		h := l.holds[token]
 		if h.ended.IsZero() {
 			h.ended = h.by.died
+		}
+		if h.key == permitsKey && h.Slot >= permits {
+			t.Errorf("the permit with token %d has slot %d", token, h.Slot)
+		}
+		own, next := writer, first[seat{h.key, anyone}]
+		if h.Share {
+			own, next = h.Slot, earlier(first[seat{h.key, writer}], first[seat{h.key, h.Slot}])
 		}
 		if !next.IsZero() && h.ended.After(next) {
 			overlaps++
@@ -98,9 +120,27 @@ func (l *ledger) checkHolds(t *testing.T) (overlaps int) {
 		if !next.IsZero() && h.reentry.After(next) {
 			t.Errorf("the hold with token %d was re-entered after a later one began", token)
 		}
-		if next.IsZero() || h.began.Before(next) {
-			next = h.began
+		for _, s := range []seat{{h.key, own}, {h.key, anyone}} {
+			first[s] = earlier(first[s], h.began)
 		}
 	}
 	return overlaps
+}
+
+// earlier ignores a zero time.
+func earlier(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
+}
+
+// count returns how many holds match.
+func (l *ledger) count(match func(*hold) bool) (n int) {
+	for _, h := range l.holds {
+		if match(h) {
+			n++
+		}
+	}
+	return n
 }

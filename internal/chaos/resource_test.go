@@ -12,16 +12,20 @@ import (
 )
 
 // access is a read of the counter or, if Value is not zero, a write.
-type access struct{ Token, Value int64 }
+type access struct {
+	Token, Value int64
+	Share        bool // it is made under a share, which has this Slot
+	Slot         int
+}
 
 // counter is a resource that checks fencing tokens. It trusts the value that it is given, so only the lock
 // and the tokens keep an increment from being lost.
 type counter struct {
-	mu       sync.Mutex
-	highest  int64
-	value    int64
-	accepted []access
-	refused  int
+	mu                     sync.Mutex
+	highest, highestWriter int64
+	value                  int64
+	accepted               []access
+	refused                int
 }
 
 func (c *counter) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -32,12 +36,14 @@ func (c *counter) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if a.Token < c.highest {
+	if a.Token < c.highestWriter || !a.Share && a.Token < c.highest {
 		c.refused++
 		w.WriteHeader(http.StatusConflict)
 		return
 	}
-	c.highest = a.Token
+	if c.highest = max(c.highest, a.Token); !a.Share {
+		c.highestWriter = a.Token
+	}
 	if a.Value != 0 {
 		c.value, c.accepted = a.Value, append(c.accepted, a)
 	}

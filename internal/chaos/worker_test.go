@@ -13,18 +13,26 @@ import (
 
 	"github.com/go-logr/logr"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/leaselock/leaselock"
+	"github.com/leaselock/leaselock/internal/release"
 )
 
 const (
 	workerEnv = "LEASELOCK_CHAOS_WORKER"
 	ttl       = 3 * time.Second
+
+	counterKey, permitsKey = "counter", "permits"
+	permits                = 2
 )
 
 // orders is what a worker is started with.
-type orders struct{ Kubeconfig, Server, Counter string }
+type orders struct {
+	Kubeconfig, Server, Counter string
+	Released                    bool // it runs the last release, which has no shares
+}
 
 type eventKind string
 
@@ -34,6 +42,7 @@ const (
 	acked     eventKind = "acked"
 	reentered eventKind = "re-entered" // At is when the call began
 	ended     eventKind = "ended"
+	tornRead  eventKind = "torn read"
 	lost      eventKind = "lost"
 )
 
@@ -41,11 +50,12 @@ const (
 type event struct {
 	Kind eventKind
 	At   time.Time
+	Key  string
 	access
 }
 
-func emit(kind eventKind, at time.Time, a access) {
-	_ = json.NewEncoder(os.Stdout).Encode(event{kind, at, a})
+func emit(key string, kind eventKind, at time.Time, a access) {
+	_ = json.NewEncoder(os.Stdout).Encode(event{kind, at, key, a})
 }
 
 // work increments the counter under the lock until its input closes. Each line of input has it linger in its
@@ -59,23 +69,29 @@ func work(text string) error {
 	if err != nil {
 		return err
 	}
-	c, err := leaselock.NewForConfig(cfg, leaselock.WithTTL(ttl), leaselock.WithLogger(logr.Discard()))
+	version := release.Present
+	if o.Released {
+		version = release.Last
+	}
+	c, err := version(cfg, release.Options{Identity: "worker", TTL: ttl, Skew: 30 * time.Second})
 	if err != nil {
 		return err
 	}
-	l, err := c.NewLock(types.NamespacedName{Namespace: "default", Name: "counter"})
+	l, err := c.NewLock(types.NamespacedName{Namespace: "default", Name: counterKey})
 	if err != nil {
 		return err
 	}
 	var linger atomic.Bool
 	for range 2 {
-		go func() {
-			for ; ; time.Sleep(10 * time.Millisecond) {
-				_ = leaselock.Do(context.Background(), l, func(ctx context.Context) error {
-					return increment(ctx, l, o.Counter, linger.Swap(false))
-				})
-			}
-		}()
+		go forever(l, func(ctx context.Context) error {
+			token, _ := c.Token(ctx)
+			return increment(ctx, l, access{Token: token}, o.Counter, linger.Swap(false))
+		})
+	}
+	if !o.Released {
+		if err := startShares(cfg, o.Counter); err != nil {
+			return err
+		}
 	}
 	for input := bufio.NewScanner(os.Stdin); input.Scan(); {
 		linger.Store(true)
@@ -83,34 +99,77 @@ func work(text string) error {
 	return nil
 }
 
-func increment(ctx context.Context, l *leaselock.Lock, counter string, linger bool) (err error) {
-	var a access
-	a.Token, _ = leaselock.Token(ctx)
-	emit(began, time.Now(), a)
-	stop := context.AfterFunc(ctx, func() { emit(lost, time.Now(), access{Token: a.Token}) })
-	defer func() {
-		if stop() {
-			emit(ended, time.Now(), a)
-		}
-	}()
+func forever(l leaselock.Locker, section func(context.Context) error) {
+	for ; ; time.Sleep(10 * time.Millisecond) {
+		_ = leaselock.Do(context.Background(), l, section)
+	}
+}
 
+// startShares starts a reader of the counter, and a user of the semaphore.
+func startShares(cfg *rest.Config, counter string) error {
+	c, err := leaselock.NewForConfig(cfg, leaselock.WithTTL(ttl), leaselock.WithNamespace("default"), leaselock.WithLogger(logr.Discard()))
+	if err != nil {
+		return err
+	}
+	reader, readerErr := c.NewReadLock(types.NamespacedName{Name: counterKey})
+	permit, permitErr := c.NewSemaphore(types.NamespacedName{Name: permitsKey}, permits)
+	if err := errors.Join(readerErr, permitErr); err != nil {
+		return err
+	}
+	share := func(ctx context.Context, l *leaselock.Lock) (a access) {
+		a.Token, _ = l.Token(ctx)
+		a.Slot, a.Share = l.Slot(ctx)
+		return a
+	}
+	go forever(reader, func(ctx context.Context) error {
+		a := share(ctx, reader)
+		defer announce(ctx, counterKey, a)()
+		first, firstErr := a.send(counter)
+		time.Sleep(5 * time.Millisecond)
+		second, secondErr := a.send(counter)
+		if firstErr == nil && secondErr == nil && first != second {
+			emit(counterKey, tornRead, time.Now(), a)
+		}
+		return nil
+	})
+	go forever(permit, func(ctx context.Context) error {
+		defer announce(ctx, permitsKey, share(ctx, permit))()
+		time.Sleep(200 * time.Millisecond)
+		return nil
+	})
+	return nil
+}
+
+// announce reports that a hold has begun, and then that it is lost, or that done has been called.
+func announce(ctx context.Context, key string, a access) (done func()) {
+	emit(key, began, time.Now(), a)
+	stop := context.AfterFunc(ctx, func() { emit(key, lost, time.Now(), a) })
+	return func() {
+		if stop() {
+			emit(key, ended, time.Now(), a)
+		}
+	}
+}
+
+func increment(ctx context.Context, l leaselock.Locker, a access, counter string, linger bool) error {
+	defer announce(ctx, counterKey, a)()
 	value, err := a.send(counter)
 	if err != nil {
 		return err
 	}
 	if time.Sleep(5 * time.Millisecond); linger {
-		emit(lingering, time.Now(), a)
+		emit(counterKey, lingering, time.Now(), a)
 		time.Sleep(ttl + 2*time.Second)
 	}
 	asked := time.Now()
 	reentryErr := leaselock.Do(ctx, l, func(context.Context) error {
-		emit(reentered, asked, a)
+		emit(counterKey, reentered, asked, a)
 		return nil
 	})
 	// It writes even if it has been told of a loss, to put the tokens to the test.
 	write := access{Token: a.Token, Value: value + 1}
 	if _, err = write.send(counter); err == nil {
-		emit(acked, time.Now(), write)
+		emit(counterKey, acked, time.Now(), write)
 	}
 	return errors.Join(reentryErr, err)
 }

@@ -5,7 +5,6 @@ package release
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -64,13 +63,4 @@ type Client struct {
 		TryLock(ctx context.Context, namespace, name string) error
 		Unlock(ctx context.Context, namespace, name string) error
 	}
-}
-
-// Do runs fn under l.
-func Do(ctx context.Context, l Locker, fn func(context.Context) error) error {
-	held, err := l.Acquire(ctx)
-	if err != nil {
-		return err
-	}
-	return errors.Join(fn(held), l.Release(held))
 }

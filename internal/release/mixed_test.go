@@ -1,0 +1,229 @@
+package release_test
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/go-logr/logr"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
+	"k8s.io/klog/v2"
+
+	"github.com/leaselock/leaselock"
+	"github.com/leaselock/leaselock/internal/release"
+	"github.com/leaselock/leaselock/internal/testenv"
+)
+
+func TestMain(m *testing.M) {
+	if flag.Parse(); !testing.Short() {
+		release.Relaunch()
+	}
+	klog.SetLogger(logr.Discard())
+	testenv.Main(m)
+}
+
+// cluster is a namespace on a real server, with the rights that the docs ask for.
+type cluster struct {
+	*testing.T
+	cfg *rest.Config
+	key types.NamespacedName
+}
+
+func newCluster(t *testing.T) cluster {
+	t.Helper()
+	t.Parallel()
+	plane := testenv.Shared(t)
+	ns := plane.Namespace(t)
+	return cluster{t, plane.User(t, ns, testenv.LeaseRule("get", "list", "create", "patch", "watch", "delete")), types.NamespacedName{Namespace: ns, Name: "pool"}}
+}
+
+func (c cluster) must(err error) {
+	c.Helper()
+	if err != nil {
+		c.Fatal(err)
+	}
+}
+
+func (c cluster) wantErr(err, want error) {
+	c.Helper()
+	if !errors.Is(err, want) {
+		c.Fatalf("got the error %v, want %v", err, want)
+	}
+}
+
+func (c cluster) connect(v release.Version, identity string, ttl time.Duration) (*release.Client, release.Locker) {
+	c.Helper()
+	client, err := v(c.cfg, release.Options{Identity: identity, TTL: ttl})
+	c.must(err)
+	l, err := client.NewLock(c.key)
+	c.must(err)
+	return client, l
+}
+
+func (c cluster) shows(observer *release.Client, holder string, waiters ...string) {
+	c.Helper()
+	testenv.Eventually(c, fmt.Sprint("the Lease to show ", holder, waiters), func() bool {
+		s, err := observer.Inspect(c.Context(), c.key)
+		return err == nil && s.Holder == holder && slices.Equal(s.Waiters, waiters)
+	})
+}
+
+// bothWays runs test with each version as the first.
+func bothWays(t *testing.T, test func(c cluster, first, second release.Version)) {
+	t.Helper()
+	t.Parallel()
+	t.Run("last first", func(t *testing.T) { test(newCluster(t), release.Last, release.Present) })
+	t.Run("present first", func(t *testing.T) { test(newCluster(t), release.Present, release.Last) })
+}
+
+func nothing(context.Context) error { return nil }
+
+func TestLocksExcludeEachOtherAndBothAreServed(t *testing.T) {
+	c := newCluster(t)
+	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
+	defer cancel()
+	var inside atomic.Int32
+	var lastToken atomic.Int64
+	var wg sync.WaitGroup
+	for i := range 8 {
+		client, l := c.connect([]release.Version{release.Last, release.Present, release.Present, release.Present}[i%4], "node", time.Minute)
+		wg.Go(func() {
+			for range 15 {
+				if err := leaselock.Do(ctx, l, func(ctx context.Context) error {
+					defer inside.Add(-1)
+					if token, _ := client.Token(ctx); inside.Add(1) != 1 || lastToken.Swap(token) >= token {
+						return errors.New("two holders at once, or a token that did not rise")
+					}
+					time.Sleep(2 * time.Millisecond)
+					return nil
+				}); err != nil {
+					t.Error(err)
+				}
+			}
+		})
+	}
+	wg.Wait()
+}
+
+func TestEachReadsAndQueuesBehindTheOthersLock(t *testing.T) {
+	bothWays(t, func(c cluster, first, second release.Version) {
+		a, holder := c.connect(first, "node_a", time.Hour)
+		held, err := holder.Acquire(c.Context())
+		c.must(err)
+		var names []string
+		served := make(chan error)
+		for i, v := range []release.Version{second, first, second, first} {
+			names = append(names, fmt.Sprint("waiter ", i))
+			waiter, l := c.connect(v, names[i], time.Hour)
+			go func() { served <- leaselock.Do(c.Context(), l, nothing) }()
+			c.shows(waiter, "node_a", names...)
+			c.shows(a, "node_a", names...)
+			c.wantErr(waiter.Claim(c.Context(), c.key, "b", func(string) bool { return true }), waiter.ErrHeld)
+		}
+		c.must(holder.Release(held))
+		for range names {
+			c.must(<-served)
+		}
+		c.shows(a, "")
+	})
+}
+
+func TestEachHonoursAndContinuesTheOthersClaim(t *testing.T) {
+	bothWays(t, func(c cluster, first, second release.Version) {
+		ctx := c.Context()
+		a, _ := c.connect(first, "a", time.Hour)
+		b, l := c.connect(second, "b", time.Hour)
+		c.must(a.Claim(ctx, c.key, "machine", nil))
+		c.wantErr(b.Claim(ctx, c.key, "other", nil), b.ErrHeld)
+		c.wantErr(leaselock.TryDo(ctx, l, nothing), b.ErrHeld)
+		c.must(b.Claim(ctx, c.key, "machine", nil))
+		c.must(a.Claim(ctx, c.key, "machine", nil))
+		c.must(b.Unclaim(ctx, c.key, "machine"))
+		c.must(a.Claim(ctx, c.key, "other", nil))
+		c.must(b.ForceRelease(ctx, c.key))
+		c.shows(a, "")
+
+		short, _ := c.connect(first, "short", time.Second)
+		c.must(short.Claim(ctx, c.key, "dead", nil))
+		c.must(leaselock.Do(ctx, l, nothing))
+		testenv.Eventually(c, "the free Lease to be pruned", func() bool {
+			n, err := a.Prune(ctx, c.key.Namespace)
+			return err == nil && n == 1
+		})
+	})
+}
+
+func TestEachHonoursTheOthersNames(t *testing.T) {
+	bothWays(t, func(c cluster, first, second release.Version) {
+		ctx, ns, one, two := c.Context(), c.key.Namespace, types.NamespacedName{Name: "one"}, types.NamespacedName{Name: "two"}
+		a, _ := c.connect(first, "a", time.Hour)
+		b, _ := c.connect(second, "b", time.Hour)
+		c.must(a.Names.Register(ctx, ns, "shop", one))
+		if err := b.Names.Register(ctx, ns, "shop", two); !apierrors.IsAlreadyExists(err) {
+			c.Fatalf("got %v, want AlreadyExists", err)
+		}
+		c.must(a.Names.TryLock(ctx, ns, "shop"))
+		c.wantErr(b.Names.TryLock(ctx, ns, "shop"), b.ErrHeld)
+		c.must(b.Names.Unlock(ctx, ns, "shop"))
+		c.must(b.Names.Rename(ctx, ns, "shop", "store", one))
+		if owner, err := a.Names.Owner(ctx, ns, "store"); err != nil || owner != one {
+			c.Fatalf("got %v and %v, want %v", owner, err, one)
+		}
+		c.must(a.Names.Deregister(ctx, ns, "store", one))
+		c.must(b.Names.Register(ctx, ns, "store", two))
+	})
+}
+
+func (c cluster) present() *leaselock.Client {
+	c.Helper()
+	client, err := leaselock.NewForConfig(c.cfg, leaselock.WithLogger(logr.Discard()))
+	c.must(err)
+	return client
+}
+
+func TestToTheLastReleaseALiveShareIsAHold(t *testing.T) {
+	c := newCluster(t)
+	ctx, present := t.Context(), c.present()
+	old, l := c.connect(release.Last, "old", time.Hour)
+	_, err := present.Claim(ctx, c.key, "long", leaselock.WithoutExpiry(), leaselock.WithLimit(2))
+	c.must(err)
+	_, err = present.Claim(ctx, c.key, "short", leaselock.WithTTL(time.Second), leaselock.WithLimit(2))
+	c.must(err)
+
+	served := make(chan error, 1)
+	go func() { served <- leaselock.Do(ctx, l, nothing) }()
+	c.shows(old, "leaselock-shares", "old")
+	time.Sleep(3 * time.Second)
+	c.wantErr(old.Claim(ctx, c.key, "old", func(holder string) bool { t.Errorf("it was asked about %q", holder); return true }), old.ErrHeld)
+	if n, err := old.Prune(ctx, c.key.Namespace); n != 0 || err != nil || len(served) > 0 {
+		t.Fatalf("it pruned %d, with the error %v, and entered %d times", n, err, len(served))
+	}
+	c.must(present.Unclaim(ctx, c.key, "long")) // Only a dead share is left.
+	c.must(<-served)
+
+	s, err := present.Claim(ctx, c.key, "next", leaselock.WithTTL(time.Hour), leaselock.WithLimit(1))
+	if err != nil || s.Slot != 0 {
+		t.Fatalf("got %+v and %v: the dead share came back", s, err)
+	}
+}
+
+func TestAReasonIsNotShownForTheLastReleasesHold(t *testing.T) {
+	c := newCluster(t)
+	ctx, present := t.Context(), c.present()
+	old, _ := c.connect(release.Last, "old", time.Hour)
+	_, err := present.Claim(ctx, c.key, "machine", leaselock.WithTTL(time.Hour), leaselock.WithReason("upgrade"))
+	c.must(err)
+	c.must(old.Unclaim(ctx, c.key, "machine"))
+	c.must(old.Claim(ctx, c.key, "machine", nil))
+	if s, err := present.Inspect(ctx, c.key); err != nil || s.Holder != "machine" || s.Reason != "" {
+		t.Fatalf("got %+v and %v, want no reason", s, err)
+	}
+}
