@@ -86,10 +86,7 @@ func TestAnAdmissionDenialIsNotTakenForARace(t *testing.T) {
 			Spec: admissionv1.ValidatingAdmissionPolicySpec{
 				MatchConstraints: &admissionv1.MatchResources{
 					ObjectSelector: &metav1.LabelSelector{MatchLabels: banned},
-					ResourceRules: []admissionv1.NamedRuleWithOperations{{RuleWithOperations: admissionv1.RuleWithOperations{
-						Operations: []admissionv1.OperationType{admissionv1.Create, admissionv1.Update},
-						Rule:       admissionv1.Rule{APIGroups: []string{"coordination.k8s.io"}, APIVersions: []string{"v1"}, Resources: []string{"leases"}},
-					}}},
+					ResourceRules:  []admissionv1.NamedRuleWithOperations{{RuleWithOperations: leaseWrites[0]}},
 				},
 				Validations: []admissionv1.Validation{{Expression: "false", Message: "no such label here"}},
 			},

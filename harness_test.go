@@ -22,17 +22,20 @@ import (
 	clientgofake "k8s.io/client-go/kubernetes/fake"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/retry"
+	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	controllerfake "sigs.k8s.io/controller-runtime/pkg/client/fake"
 	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/leaselock/leaselock"
+	"github.com/leaselock/leaselock/internal/memstore"
 	"github.com/leaselock/leaselock/internal/testenv"
 )
 
 func TestMain(m *testing.M) {
 	ctrllog.SetLogger(logr.Discard())
+	klog.SetLogger(logr.Discard())
 	// The tests mostly sleep, so more can run at once than there are cores.
 	if err := flag.Set("test.parallel", "8"); err != nil {
 		panic(err)
@@ -47,7 +50,8 @@ type env struct {
 	admin   leaseAdmin
 	connect func(cfg *rest.Config, opts ...leaselock.Option) (*leaselock.Client, error)
 
-	plane *testenv.Plane // nil on a fake
+	plane *testenv.Plane // nil on a fake, and in memory
+	port  *testenv.Port  // set in memory
 	ctrl  client.Client  // nil on client-go's fakes
 }
 
@@ -152,11 +156,30 @@ func onFakes(t *testing.T, test func(*env)) {
 	}
 }
 
-// everywhere runs test with each constructor on a real server, and on each fake.
+// inMemory runs test in a synctest bubble, with NewForConfig, on a store that is as strict as a server.
+func inMemory(t *testing.T, test func(*env)) {
+	t.Helper()
+	synctest.Test(t, func(t *testing.T) {
+		port := &testenv.Port{Store: &memstore.Store{}}
+		test(&env{
+			T: t, key: fakeKey, port: port, connect: leaselock.NewForConfig,
+			admin: kubernetes.NewForConfigOrDie(port.Config()).CoordinationV1().Leases(fakeKey.Namespace),
+		})
+	})
+}
+
+// inVirtualTime runs test on each fake and in memory.
+func inVirtualTime(t *testing.T, test func(*env)) {
+	t.Helper()
+	onFakes(t, test)
+	t.Run("Memory", func(t *testing.T) { inMemory(t, test) })
+}
+
+// everywhere runs test with each constructor on a real server, on each fake, and in memory.
 func everywhere(t *testing.T, test func(*env)) {
 	t.Helper()
 	t.Parallel()
-	onFakes(t, test)
+	inVirtualTime(t, test)
 	eachConstructor(t, test)
 }
 
@@ -198,6 +221,8 @@ func (e *env) peer(identity string, opts ...leaselock.Option) *peer {
 	cfg := &rest.Config{}
 	if e.plane != nil {
 		cfg = e.plane.Config()
+	} else if e.port != nil {
+		cfg = e.port.Config()
 	}
 	return e.peerAs(cfg, identity, opts...)
 }
@@ -471,6 +496,26 @@ func (b *logBook) String() string {
 	return strings.Join(b.lines, "\n")
 }
 
+// await waits for the log to have text n times. A loss is logged only after the holder has been told.
+func (b *logBook) await(tb testing.TB, text string, n int) {
+	tb.Helper()
+	testenv.Eventually(tb, "the log to say "+text, func() bool { return strings.Count(b.String(), text) >= n })
+	equal(tb, "lines that say "+text, strings.Count(b.String(), text), n)
+}
+
+func says(tb testing.TB, what, text string, phrases ...string) {
+	tb.Helper()
+	for _, phrase := range phrases {
+		if !strings.Contains(text, phrase) {
+			tb.Fatalf("%s is %q, which does not say %q", what, text, phrase)
+		}
+	}
+}
+
+func failed(err error) bool { return err != nil }
+
+func nothing(context.Context) error { return nil }
+
 // These are hooks for a peer's tap.
 
 func unreachable(testenv.Call) (*http.Response, error) { return nil, syscall.ECONNREFUSED }
@@ -488,4 +533,38 @@ func (e *env) hang(testenv.Call) (*http.Response, error) {
 
 func withLogger(ctx context.Context, b *logBook) context.Context {
 	return logr.NewContext(ctx, b.logger())
+}
+
+// during has hook in the way of the peer's requests for d from now.
+func (p *peer) during(d time.Duration, hook testenv.Hook) {
+	end := time.Now().Add(d)
+	p.tap.Set(func(c testenv.Call) (*http.Response, error) {
+		if time.Now().Before(end) {
+			return hook(c)
+		}
+		return c.Send()
+	})
+}
+
+// forVerb has hook in the way of one verb alone.
+func forVerb(verb string, hook testenv.Hook) testenv.Hook {
+	return func(c testenv.Call) (*http.Response, error) {
+		if c.Verb == verb {
+			return hook(c)
+		}
+		return c.Send()
+	}
+}
+
+// away has each request and each reply take this long.
+func away(oneWay time.Duration) testenv.Hook {
+	return func(c testenv.Call) (*http.Response, error) {
+		time.Sleep(oneWay)
+		defer time.Sleep(oneWay)
+		return c.Send()
+	}
+}
+
+func forbid(c testenv.Call) (*http.Response, error) {
+	return c.Fail(apierrors.NewForbidden(coordinationv1.Resource("leases"), "", errors.New(`User "u" cannot `+c.Verb+` resource "leases"`)))
 }

@@ -2,7 +2,6 @@ package leaselock_test
 
 import (
 	"context"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -32,7 +31,7 @@ func TestALossNamesItsCause(t *testing.T) {
 	e.lost(held)
 	wantErr(t, context.Cause(held), syscall.ECONNREFUSED)
 	equal(t, "depth", leaselock.Depth(held), 1)
-	equal(t, "losses logged", strings.Count(log.String(), "Lost a lock"), 1)
+	log.await(t, "Lost a lock", 1)
 }
 
 func TestTheMarginIsAThirdOfTheTTLUpToFiveSeconds(t *testing.T) {

@@ -87,8 +87,10 @@ func TestMetricsOfFailures(t *testing.T) {
 	e.lost(held)
 	_, err := l.TryAcquire(e.Context())
 	got := gather(t, registry)
-	equal(t, "errors", err != nil && got["acquisitions_total lock error"] == 1, true)
-	equal(t, "losses", got["losses_total taken"] == 1 && got["losses_total expired"] == 1, true)
+	wantAPI(t, err, failed)
+	equal(t, "errors", got["acquisitions_total lock error"], 1)
+	equal(t, "holds taken", got["losses_total taken"], 1)
+	equal(t, "holds expired", got["losses_total expired"], 1)
 	equal(t, "renewals failed", got["renewal_failures_total"] > 0, true)
 }
 

@@ -49,6 +49,14 @@ var features = map[string]func(e *env, user *peer){
 	"Lock":                      func(e *env, user *peer) { waitAndRelease(e, user) },
 	"Lock whose waiters poll":   func(e *env, user *peer) { waitAndRelease(e, user) },
 	"Lock, WithDeleteOnRelease": func(e *env, user *peer) { waitAndRelease(e, user, leaselock.WithDeleteOnRelease()) },
+	"Semaphore, read lock": func(e *env, user *peer) {
+		must(e.T, leaselock.Do(e.Context(), e.at("new").peerSharing(user).reader(), nothing))
+		release, waiter := e.blocked(), e.start(e.Context(), user.semaphore(2))
+		e.queued("user")
+		e.waiting(waiter)
+		release()
+		e.granted(waiter)
+	},
 	"Claim, Extend, Unclaim": func(e *env, user *peer) {
 		user.claim("a", anHour, leaselock.WithOwnerReference(metav1.OwnerReference{APIVersion: "v1", Kind: "Node", Name: "n", UID: "1"}))
 		must(e.T, user.extend("a", anHour))
@@ -86,7 +94,7 @@ var features = map[string]func(e *env, user *peer){
 func TestEachFeatureNeedsExactlyItsDocumentedVerbs(t *testing.T) {
 	t.Parallel()
 	documented := documentedVerbs(t)
-	equal(t, "rows in docs/rbac.md", len(documented), len(features)+1)
+	equal(t, "rows in docs/rbac.md", len(documented), len(features)+2) // Labels and Events need verbs on other resources.
 	for name, use := range features {
 		t.Run(name, func(t *testing.T) {
 			e := onServer(t)

@@ -12,11 +12,13 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/go-logr/logr"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
+	"sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/leaselock/leaselock/internal/testenv"
 )
@@ -37,6 +39,7 @@ func main() {
 	set.StringVar(&f.namespace, "namespace", "", "internal: the worker's namespace")
 	_ = set.Parse(os.Args[1:]) // It exits on error.
 
+	log.SetLogger(logr.Discard()) // Without one, envtest complains if it first logs after a slow install.
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
 	run := runDemo
 	if f.worker != "" {

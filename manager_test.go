@@ -1,0 +1,38 @@
+package leaselock_test
+
+import (
+	"context"
+	"sync"
+
+	"k8s.io/client-go/rest"
+	"k8s.io/utils/ptr"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
+)
+
+// manager returns a real manager for the test's namespace.
+func (e *env) manager(cfg *rest.Config, opts manager.Options) manager.Manager {
+	e.Helper()
+	opts.Cache = cache.Options{DefaultNamespaces: map[string]cache.Config{e.key.Namespace: {}}}
+	opts.Metrics, opts.Controller.SkipNameValidation = metricsserver.Options{BindAddress: "0"}, ptr.To(true)
+	mgr, err := manager.New(cfg, opts)
+	must(e.T, err)
+	return mgr
+}
+
+// run runs mgr until stop is called, or the test ends.
+func (e *env) run(mgr manager.Manager) (stop func()) {
+	ctx, cancel := context.WithCancel(e.Context())
+	ended := make(chan error)
+	go func() { ended <- mgr.Start(ctx) }()
+	stop = sync.OnceFunc(func() {
+		cancel()
+		if err := <-ended; err != nil {
+			e.Error(err)
+		}
+	})
+	e.Cleanup(stop)
+	<-mgr.Elected()
+	return stop
+}
