@@ -27,7 +27,7 @@ const (
 	readyFile = "ready"
 )
 
-// Binaries returns a folder that holds kube-apiserver and etcd: KUBEBUILDER_ASSETS if that is set, else one
+// Binaries returns a folder that holds kube-apiserver, etcd and kubectl: KUBEBUILDER_ASSETS if that is set, else one
 // in the user's cache. It installs them there on first use, and tells progress so.
 func Binaries(ctx context.Context, progress io.Writer) (string, error) {
 	dir, err := findBinaries(ctx, progress)
@@ -64,7 +64,7 @@ func findBinaries(ctx context.Context, progress io.Writer) (string, error) {
 	defer lock.Close()
 
 	bin, ready := filepath.Join(root, "bin"), filepath.Join(root, readyFile)
-	if _, err := os.Stat(ready); err == nil && checkBinaries(bin) == nil {
+	if _, err := os.Stat(ready); err == nil && checkBinaries(bin, "kubectl") == nil {
 		return bin, nil
 	}
 	if err := install(ctx, root, want, progress); err != nil {
@@ -73,10 +73,12 @@ func findBinaries(ctx context.Context, progress io.Writer) (string, error) {
 	return bin, os.WriteFile(ready, nil, 0o600)
 }
 
-func checkBinaries(dir string) error {
-	_, apiServerErr := exec.LookPath(filepath.Join(dir, "kube-apiserver"))
-	_, etcdErr := exec.LookPath(filepath.Join(dir, "etcd"))
-	return errors.Join(apiServerErr, etcdErr)
+func checkBinaries(dir string, more ...string) (err error) {
+	for _, name := range append(more, "kube-apiserver", "etcd") {
+		_, missing := exec.LookPath(filepath.Join(dir, name))
+		err = errors.Join(err, missing)
+	}
+	return err
 }
 
 // install fills root/bin by the first means that works.
@@ -110,7 +112,7 @@ func install(ctx context.Context, root string, want *version.Version, progress i
 
 func mambaInstall(ctx context.Context, root string, want *version.Version) error {
 	out, err := exec.CommandContext(ctx, "micromamba", "create", "--yes", "--quiet", "--prefix", root,
-		"--override-channels", "--channel", "conda-forge", "kubernetes-server="+want.String(), "etcd").CombinedOutput()
+		"--override-channels", "--channel", "conda-forge", "kubernetes-server="+want.String(), "kubernetes-client", "etcd").CombinedOutput()
 	if err != nil {
 		return fmt.Errorf("%w: %s", err, out)
 	}

@@ -67,8 +67,14 @@ func LeaseRule(verbs ...string) rbacv1.PolicyRule {
 	return rbacv1.PolicyRule{APIGroups: []string{"coordination.k8s.io"}, Resources: []string{"leases"}, Verbs: verbs}
 }
 
-// User returns the config of a new user who has exactly these rules, in one namespace.
+// User returns the config of a new service account that has exactly these rules, in one namespace.
 func (p *Plane) User(tb testing.TB, namespace string, rules ...rbacv1.PolicyRule) *rest.Config {
+	tb.Helper()
+	return p.NamedUser(tb, "system:serviceaccount:"+namespace+":"+rand.String(10), namespace, rules...)
+}
+
+// NamedUser is User for a user with a given name.
+func (p *Plane) NamedUser(tb testing.TB, name, namespace string, rules ...rbacv1.PolicyRule) *rest.Config {
 	tb.Helper()
 	admin, meta := p.Clientset(), metav1.ObjectMeta{Name: "user-" + rand.String(10)}
 	rbac := admin.RbacV1()
@@ -78,14 +84,14 @@ func (p *Plane) User(tb testing.TB, namespace string, rules ...rbacv1.PolicyRule
 	}
 	_, err = rbac.RoleBindings(namespace).Create(tb.Context(), &rbacv1.RoleBinding{
 		ObjectMeta: meta,
-		Subjects:   []rbacv1.Subject{{Kind: rbacv1.UserKind, Name: meta.Name}},
+		Subjects:   []rbacv1.Subject{{Kind: rbacv1.UserKind, Name: name}},
 		RoleRef:    rbacv1.RoleRef{Kind: "Role", Name: meta.Name},
 	}, metav1.CreateOptions{})
 	if err != nil {
 		tb.Fatal(err)
 	}
 	review := &authorizationv1.SubjectAccessReview{Spec: authorizationv1.SubjectAccessReviewSpec{
-		User: meta.Name,
+		User: name,
 		ResourceAttributes: &authorizationv1.ResourceAttributes{
 			Namespace: namespace, Group: rules[0].APIGroups[0], Resource: rules[0].Resources[0], Verb: rules[0].Verbs[0],
 		},
@@ -95,7 +101,7 @@ func (p *Plane) User(tb testing.TB, namespace string, rules ...rbacv1.PolicyRule
 		return err == nil && got.Status.Allowed
 	})
 	cfg := p.Config()
-	cfg.Impersonate.UserName = meta.Name
+	cfg.Impersonate.UserName = name
 	return cfg
 }
 
