@@ -1,5 +1,5 @@
 // Command clusterinit lets exactly one Machine initialise a cluster, and another take over when that one is
-// deleted. The part to copy is initlock.go.
+// deleted. The part to copy is initlock.go, and upgrade.go if it replaces a ConfigMap lock.
 package main
 
 import (

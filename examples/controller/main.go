@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 
-	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -27,8 +26,12 @@ const requests = 20
 
 func main() { demo.Main(story) }
 
-func newRequest(name, pool string) *request {
-	return &request{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name}, Data: map[string]string{"pool": pool}}
+func newPool(name string) *pool {
+	return &pool{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name}, Data: map[string]string{"cidr": "10.0.0.0/24"}}
+}
+
+func newAllocation(name, poolName string) *allocation {
+	return &allocation{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name, Labels: map[string]string{poolLabel: poolName}}}
 }
 
 func story(ctx context.Context, s demo.Stage) error {
@@ -40,9 +43,10 @@ func story(ctx context.Context, s demo.Stage) error {
 		ObjectMeta: role.ObjectMeta, RoleRef: rbacv1.RoleRef{Kind: "Role", Name: role.Name},
 		Subjects: []rbacv1.Subject{{Kind: rbacv1.UserKind, Name: role.Name}},
 	}
-	err := errors.Join(s.Admin.Create(ctx, &role), s.Admin.Create(ctx, binding))
+	err := errors.Join(s.Admin.Create(ctx, &role), s.Admin.Create(ctx, binding),
+		s.Admin.Create(ctx, newPool("blue")), s.Admin.Create(ctx, newPool("green")))
 	for i := range requests {
-		err = errors.Join(err, s.Admin.Create(ctx, newRequest(fmt.Sprint("pod-", i), []string{"Blue", "Green"}[i%2])))
+		err = errors.Join(err, s.Admin.Create(ctx, newAllocation(fmt.Sprint("pod-", i), []string{"blue", "green"}[i%2])))
 	}
 	if err != nil {
 		return err
@@ -53,12 +57,12 @@ func story(ctx context.Context, s demo.Stage) error {
 	stop := demo.Serve(ctx, func(ctx context.Context) error { return runManager(ctx, cfg, "127.0.0.1:0") })
 	var given []string
 	err = demo.Until(ctx, func() (bool, error) {
-		var all corev1.ConfigMapList
+		var all allocationList
 		err := s.Admin.List(ctx, &all, client.InNamespace(namespace))
 		given = nil
 		for _, r := range all.Items {
 			if r.Data["address"] != "" {
-				given = append(given, r.Data["pool"]+r.Data["address"])
+				given = append(given, r.Labels[poolLabel]+r.Data["address"])
 			}
 		}
 		return len(given) == requests, err

@@ -29,10 +29,17 @@ func runManager(ctx context.Context, cfg *rest.Config, metricsAddress string) er
 	if err != nil {
 		return err
 	}
+	if err := mgr.AddHealthzCheck("locks", locks.Healthz); err != nil {
+		return err
+	}
+	// A lock does not refresh the manager's cache, so reads inside it must go past that.
+	r := reconciler{Client: leaselock.Guard(mgr.GetClient(), mgr.GetAPIReader()), locks: locks}
+	waits := leaselock.NewWaitlist()
 	err = builder.ControllerManagedBy(mgr).
-		For(&request{}).
+		For(&allocation{}).
+		WatchesRawSource(waits).
 		WithOptions(controller.Options{MaxConcurrentReconciles: 4}).
-		Complete(reconciler{Client: mgr.GetClient(), locks: locks, inventory: newInventory()})
+		Complete(waits.Wrap(r))
 	if err != nil {
 		return err
 	}

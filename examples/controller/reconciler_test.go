@@ -4,128 +4,103 @@ import (
 	"context"
 	"errors"
 	"testing"
-	"testing/synctest"
-	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/fake"
+	"sigs.k8s.io/controller-runtime/pkg/client/interceptor"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/leaselock/leaselock"
+	"github.com/leaselock/leaselock/leaselocktest"
 )
 
-// These run on a fake client inside synctest, where time jumps ahead whenever every goroutine is waiting.
+// These need no binaries and never sleep. leaselocktest fails any of them that leaves the lock held.
 
-var (
-	podKey  = types.NamespacedName{Namespace: namespace, Name: "pod"}
-	poolKey = types.NamespacedName{Namespace: namespace, Name: leaselock.SafeName("pool", "blue")}
-)
+var blue = lockKey(namespace, "blue")
 
-func must(t *testing.T, err error) {
+func newObjects() client.WithWatch {
+	return fake.NewClientBuilder().WithObjects(newPool("blue"), newAllocation("a", "blue"), newAllocation("b", "blue")).Build()
+}
+
+func newReconciler(cluster *leaselocktest.Cluster, objects client.Client) reconciler {
+	return reconciler{Client: leaselock.Guard(objects, objects), locks: cluster.Client()}
+}
+
+// expect reconciles an allocation, and checks the error and the address that it has afterwards.
+func expect(t *testing.T, r reconciler, name string, wantErr error, wantAddress string) {
 	t.Helper()
-	if err != nil {
-		t.Fatal(err)
+	key := types.NamespacedName{Namespace: namespace, Name: name}
+	if _, err := r.Reconcile(t.Context(), reconcile.Request{NamespacedName: key}); !errors.Is(err, wantErr) {
+		t.Fatalf("got the error %v, want %v", err, wantErr)
+	}
+	var got allocation
+	if err := r.Get(t.Context(), key, &got); err != nil || got.Data["address"] != wantAddress {
+		t.Fatalf("got the address %q and %v, want %q", got.Data["address"], err, wantAddress)
 	}
 }
 
-// setUp returns the reconciler, and a second Client that plays another replica.
-func setUp(t *testing.T) (reconciler, *leaselock.Client) {
-	t.Helper()
-	c := fake.NewClientBuilder().WithObjects(newRequest(podKey.Name, "blue")).Build()
-	locks, err := leaselock.New(c)
-	must(t, err)
-	other, err := leaselock.New(c)
-	must(t, err)
-	return reconciler{Client: c, locks: locks, inventory: newInventory()}, other
+func TestEachGetsItsOwnAddressOnce(t *testing.T) {
+	r := newReconciler(leaselocktest.New(t), newObjects())
+	expect(t, r, "a", nil, "10.0.0.1")
+	expect(t, r, "b", nil, "10.0.0.2")
+	expect(t, r, "a", nil, "10.0.0.1")
 }
 
-func wantAddress(t *testing.T, r reconciler, want string) {
-	t.Helper()
-	var got request
-	must(t, r.Get(t.Context(), podKey, &got))
-	if got.Data["address"] != want {
-		t.Fatalf("address = %q, want %q", got.Data["address"], want)
-	}
+func TestABusyPool(t *testing.T) {
+	cluster := leaselocktest.New(t)
+	r := newReconciler(cluster, newObjects())
+	release := cluster.Hold(blue)
+	expect(t, r, "a", leaselock.ErrHeld, "") // Under a manager, the Waitlist turns this into a quiet requeue.
+	release()
+	expect(t, r, "a", nil, "10.0.0.1")
 }
 
-func TestABusyLockRequeues(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		r, other := setUp(t)
-		_, err := other.Claim(t.Context(), poolKey, "other", leaselock.WithoutExpiry())
-		must(t, err)
-
-		result, err := r.Reconcile(t.Context(), reconcile.Request{NamespacedName: podKey})
-		if err != nil || result.RequeueAfter <= 0 {
-			t.Fatalf("got %+v and %v, want a requeue", result, err)
-		}
-		wantAddress(t, r, "")
-	})
-}
-
-func TestADeadHolderExpires(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		r, other := setUp(t)
-		_, err := other.Claim(t.Context(), poolKey, "dead", leaselock.WithTTL(10*time.Minute)) // Nothing renews it.
-		must(t, err)
-
-		start := time.Now()
-		for again := true; again; {
-			result, err := r.Reconcile(t.Context(), reconcile.Request{NamespacedName: podKey})
-			must(t, err)
-			again = result.RequeueAfter > 0
-			time.Sleep(result.RequeueAfter)
-		}
-		if waited := time.Since(start); waited < 10*time.Minute || waited > 11*time.Minute {
-			t.Fatalf("took over after %v", waited)
-		}
-		wantAddress(t, r, "10.0.0.1")
-	})
-}
-
-// interrupted runs midway between the section's read and its write.
-type interrupted struct {
-	inventory
-	midway func(held context.Context)
-}
-
-func (i interrupted) Assign(ctx context.Context, token int64, pool, owner, address string) error {
-	i.midway(ctx)
-	return i.inventory.Assign(ctx, token, pool, owner, address)
+func TestTheServerIsDown(t *testing.T) {
+	cluster, down := leaselocktest.New(t), apierrors.NewServiceUnavailable("down")
+	r := newReconciler(cluster, newObjects())
+	restore := cluster.Fail(down)
+	expect(t, r, "a", down, "")
+	restore()
+	expect(t, r, "a", nil, "10.0.0.1")
 }
 
 func TestALockLostMidSectionWritesNothing(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		r, other := setUp(t)
-		replica := reconciler{Client: r.Client, locks: other, inventory: r.inventory}
-		rival := newRequest("rival", "blue")
-		must(t, r.Create(t.Context(), rival))
-		r.inventory = interrupted{r.inventory, func(held context.Context) {
-			seen, err := other.Inspect(t.Context(), poolKey)
-			must(t, err)
-			must(t, other.ForceRelease(t.Context(), seen))
-			_, err = replica.Reconcile(t.Context(), reconcile.Request{NamespacedName: types.NamespacedName{Namespace: namespace, Name: rival.Name}})
-			must(t, err)
-			<-held.Done() // The next renewal finds out.
-		}}
-
-		_, err := r.Reconcile(t.Context(), reconcile.Request{NamespacedName: podKey})
-		if !errors.Is(err, leaselock.ErrLost) || !errors.Is(err, errFenced) {
-			t.Fatalf("got %v, want a lost lock and a fenced write", err)
-		}
-		wantAddress(t, r, "")
+	cluster := leaselocktest.New(t)
+	objects := interceptor.NewClient(newObjects(), interceptor.Funcs{
+		List: func(ctx context.Context, c client.WithWatch, list client.ObjectList, opts ...client.ListOption) error {
+			cluster.Lose(blue)
+			return c.List(ctx, list, opts...)
+		},
 	})
+	expect(t, newReconciler(cluster, objects), "a", leaselock.ErrLost, "")
 }
 
-func TestShutdownMidSectionFreesTheLock(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		r, other := setUp(t)
-		ctx, shutDown := context.WithCancel(t.Context())
-		defer shutDown()
-		r.inventory = interrupted{r.inventory, func(context.Context) { shutDown() }}
-		_, _ = r.Reconcile(ctx, reconcile.Request{NamespacedName: podKey})
-
-		if seen, err := other.Inspect(t.Context(), poolKey); err != nil || seen.Holder != "" || ctx.Err() == nil {
-			t.Fatalf("got %+v and %v, want a free Lease", seen, err)
-		}
+func TestAWriteThatIsOvertakenConflicts(t *testing.T) {
+	cluster, objects := leaselocktest.New(t), newObjects()
+	paused := interceptor.NewClient(objects, interceptor.Funcs{
+		Update: func(ctx context.Context, c client.WithWatch, obj client.Object, opts ...client.UpdateOption) error {
+			cluster.Lose(blue)
+			expect(t, newReconciler(cluster, objects), "b", nil, "10.0.0.1")
+			err := c.Update(ctx, obj, opts...)
+			if !apierrors.IsConflict(err) {
+				t.Errorf("the stale Update gave %v, want a conflict", err)
+			}
+			return err
+		},
 	})
+	expect(t, newReconciler(cluster, paused), "a", leaselock.ErrLost, "")
+}
+
+func TestAStaleCacheGivesNoDuplicate(t *testing.T) {
+	cluster, server, cache := leaselocktest.New(t), newObjects(), newObjects()
+	expect(t, newReconciler(cluster, server), "a", nil, "10.0.0.1")
+	r := reconciler{locks: cluster.Client(), Client: leaselock.Guard(interceptor.NewClient(server, interceptor.Funcs{
+		Get: func(ctx context.Context, _ client.WithWatch, key client.ObjectKey, obj client.Object, _ ...client.GetOption) error {
+			return cache.Get(ctx, key, obj)
+		},
+	}), server)}
+	expect(t, r, "b", nil, "") // The cache does not show its address yet.
+	expect(t, newReconciler(cluster, server), "b", nil, "10.0.0.2")
 }

@@ -9,4 +9,4 @@ rules:
     verbs: [get, create, patch, watch]
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [get, list, watch, patch]
+    verbs: [get, list, watch, update]

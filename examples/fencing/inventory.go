@@ -1,55 +1,37 @@
 package main
 
 import (
-	"context"
 	"errors"
-	"maps"
-	"net/netip"
-	"slices"
 	"sync"
 )
 
-var errFenced = errors.New("a later holder has used this pool")
+var errFenced = errors.New("refused: a later holder has been here")
 
-// memoryInventory is an inventory that, like many real ones, assigns whatever address it is told to.
-type memoryInventory struct {
+// inventory stands in for a system outside Kubernetes. It keeps the highest token that it has seen, and refuses
+// any lower one, in the same atomic step as the access.
+type inventory struct {
 	mu      sync.Mutex
-	highest map[string]int64             // by pool
-	owned   map[string]map[string]string // by pool, then owner
+	highest int64
+	stock   int
 }
 
-func newInventory() *memoryInventory {
-	return &memoryInventory{highest: map[string]int64{}, owned: map[string]map[string]string{}}
-}
-
-// fenced runs access unless token is stale. Reads are fenced too, or an old holder's write could land
-// between a new holder's read and its write.
-func (m *memoryInventory) fenced(token int64, pool string, access func(owned map[string]string)) error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if token < m.highest[pool] {
+func (inv *inventory) fenced(token int64, access func()) error {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	if token < inv.highest {
 		return errFenced
 	}
-	if m.highest[pool] = token; m.owned[pool] == nil {
-		m.owned[pool] = map[string]string{}
-	}
-	access(m.owned[pool])
+	inv.highest = token
+	access()
 	return nil
 }
 
-func (m *memoryInventory) Choose(_ context.Context, token int64, pool, owner string) (address string, err error) {
-	err = m.fenced(token, pool, func(owned map[string]string) {
-		taken := slices.Collect(maps.Values(owned))
-		address = owned[owner]
-		for next := netip.MustParseAddr("10.0.0.1"); address == ""; next = next.Next() {
-			if !slices.Contains(taken, next.String()) {
-				address = next.String()
-			}
-		}
-	})
-	return address, err
+// read is fenced too, or an old holder's write could land between a new holder's read and its write.
+func (inv *inventory) read(token int64) (stock int, err error) {
+	err = inv.fenced(token, func() { stock = inv.stock })
+	return stock, err
 }
 
-func (m *memoryInventory) Assign(_ context.Context, token int64, pool, owner, address string) error {
-	return m.fenced(token, pool, func(owned map[string]string) { owned[owner] = address })
+func (inv *inventory) write(token int64, stock int) error {
+	return inv.fenced(token, func() { inv.stock = stock })
 }
