@@ -107,7 +107,7 @@ func TestWhatWasStoredIsRead(t *testing.T) {
 				got, blocker = got+fmt.Sprintf(" %s:%d/%d:%s", share.Holder, share.Slot, share.Limit, share.Reason), s.Shares[0].Holder
 			}
 			equal(e.T, name, got, want)
-			if blocker != "" {
+			if blocker != "" && (len(s.Shares) == 0 || e.plane == nil) { // Shares go by their own times, which to a server are long past.
 				e.busy(a.lock(), blocker)
 			}
 			if lease.Name == theNameLease {

@@ -6,14 +6,17 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
+	flowcontrolv1 "k8s.io/api/flowcontrol/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/yaml"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/leaselock/leaselock"
@@ -122,4 +125,30 @@ func TestEachFeatureNeedsExactlyItsDocumentedVerbs(t *testing.T) {
 		equal(t, "live", expires.After(time.Now()), true)
 		must(t, connectorLease(t, "a").Release(e.Context(), store))
 	})
+}
+
+func TestTheDocumentedFlowSchemaCoversRenewals(t *testing.T) {
+	e := onServer(t)
+	page, err := os.ReadFile("docs/operating.md")
+	must(t, err)
+	var schema flowcontrolv1.FlowSchema
+	must(t, yaml.UnmarshalStrict(regexp.MustCompile("(?s)```yaml\n(apiVersion: flowcontrol.*?)```").FindSubmatch(page)[1], &schema))
+	var level flowcontrolv1.PriorityLevelConfiguration
+	must(t, e.ctrl.Get(e.Context(), client.ObjectKey{Name: "leader-election"}, &level))
+
+	account := schema.Spec.Rules[0].Subjects[0].ServiceAccount
+	name := "system:serviceaccount:" + account.Namespace + ":" + account.Name
+	a := e.peerAs(e.plane.NamedUser(t, name, e.key.Namespace, testenv.LeaseRule("get", "create", "patch")), "a")
+	l := a.lock(anHour)
+	held := e.acquire(e.Context(), l)
+	var onLevel atomic.Bool
+	a.tap.Set(func(c testenv.Call) (*http.Response, error) {
+		resp, err := c.Send()
+		onLevel.Store(err == nil && resp.Header.Get(flowcontrolv1.ResponseHeaderMatchedPriorityLevelConfigurationUID) == string(level.UID))
+		return resp, err
+	})
+	renewsOnLevel := func() bool { must(t, l.Renew(held)); return onLevel.Load() }
+	equal(t, "it is on that level without the FlowSchema", renewsOnLevel(), false)
+	must(t, e.ctrl.Create(e.Context(), &schema))
+	testenv.Eventually(t, "renewals to be on the leader-election level", renewsOnLevel)
 }

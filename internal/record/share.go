@@ -172,8 +172,8 @@ func (r Record) renewShare(have Holding, h Hold, now Now) (*Write, error) {
 	s := newShare(h, have.admission, now)
 	s.Acquired, s.Reason = have.Acquired.UnixMicro(), cmp.Or(h.Reason, have.Reason)
 	s.Limit = max(h.Limit, have.Slot+1) // It keeps its slot, which must stay below its limit.
-	if step := s.Renewed - have.Renewed.UnixMicro(); step <= 0 && step > -time.Second.Microseconds() {
-		s.Renewed = have.Renewed.UnixMicro() + 1 // The text must change. A larger step back corrects a wrong clock.
+	if step := s.Renewed - have.Renewed.UnixMicro(); step <= 0 && (step > -time.Second.Microseconds() || !now.Checked) {
+		s.Renewed = have.Renewed.UnixMicro() + 1 // The text must change. Only a checked clock may correct it backwards.
 	}
 	p := r.sameGroup()
 	if s.Limit != have.Limit || s.TTL != seconds(have.TTL) || r.specTTL() < have.TTL {

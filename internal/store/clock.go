@@ -7,8 +7,12 @@ import (
 	"github.com/leaselock/leaselock/internal/record"
 )
 
-// sampleLife is how long the server's own word on the time is believed over other clocks.
-const sampleLife = 10 * time.Minute
+const (
+	// sampleLife is how long the server's own word on the time is believed over other clocks.
+	sampleLife = 10 * time.Minute
+	// tolerance is how far two healthy clocks may differ, and still count as agreeing.
+	tolerance = 500 * time.Millisecond
+)
 
 // clock sets the local clock beside two others. The time in managedFields is the API server's own word. The
 // Date header comes with every reply, but a proxy may have written it.
@@ -24,7 +28,7 @@ type sample struct {
 // bounds returns what the sampled clock can show at the local time given, and whether that agrees.
 func (s *sample) bounds(local time.Time) (earliest, latest time.Time, agrees bool) {
 	earliest, latest = s.shown.Add(local.Sub(s.received)), s.shown.Add(local.Sub(s.sent)+time.Second)
-	return earliest, latest, !local.Before(earliest) && !local.After(latest)
+	return earliest, latest, earliest.Sub(local) <= tolerance && local.Sub(latest) <= tolerance
 }
 
 func (c *clock) read(local time.Time) record.Now {

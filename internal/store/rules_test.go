@@ -77,6 +77,7 @@ func TestWhatTheClocksSay(t *testing.T) {
 	}{
 		{"no second clock", nil, nil, "0s 0s 0s false false"},
 		{"the Date agrees", nil, ahead(0, 0), "0s -500ms 0s true false"},
+		{"the Date nearly agrees", nil, ahead(-600*time.Millisecond, 0), "0s -1.5s 0s true false"},
 		{"the Date is ahead", nil, ahead(time.Minute, 0), "59.5s 0s 1m0.5s false true"},
 		{"the Date is behind", nil, ahead(-time.Minute, 0), "-1m0.5s -1m0.5s -59.5s false true"},
 		{"the server outranks the Date", ahead(0, 0), ahead(time.Minute, 0), "0s -500ms 0s true false"},
