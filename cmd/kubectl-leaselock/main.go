@@ -8,8 +8,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/go-logr/logr"
 	"github.com/spf13/pflag"
@@ -80,7 +82,7 @@ func main() {
 	}
 	failure := exit{exitError, err}
 	if errors.As(err, &failure); failure.error != nil {
-		say("%v", failure.error)
+		say("%s", strings.TrimPrefix(failure.Error(), "leaselock: "))
 	}
 	os.Exit(failure.code)
 }
@@ -129,6 +131,14 @@ func execute(ctx context.Context, args []string) error {
 	}
 	if err = do(ctx, in); errors.Is(err, leaselock.ErrInvalid) {
 		return exit{exitUsage, err}
+	}
+	return in.explain(err)
+}
+
+// explain names the cluster, if err says that it did not answer.
+func (in *invocation) explain(err error) error {
+	if netErr := net.Error(nil); errors.As(err, &netErr) && in.config != nil {
+		return fmt.Errorf("cannot reach the cluster at %s: %w", in.config.Host, netErr)
 	}
 	return err
 }

@@ -219,7 +219,7 @@ func TestEachMistakeGetsOneLine(t *testing.T) {
 
 	closed := testenv.StartProxy(t, "127.0.0.1:0") // It hangs up on everyone.
 	c.reach("https://" + closed.Address)
-	c.expect(125, "run pool -- true", `^kubectl leaselock: .*127.0.0.1.*\n$`)
+	c.expect(125, "run pool -- true", `^kubectl leaselock: cannot reach .*127.0.0.1.*\n$`)
 	c.kubeconfig = filepath.Join(t.TempDir(), "absent")
 	c.expect(1, "list", `^kubectl leaselock: no cluster.*\n$`)
 }

@@ -56,7 +56,7 @@ func run(flags *pflag.FlagSet) func(context.Context, *invocation) error {
 		j.patient = !flags.Changed("timeout")
 		err := j.run(ctx, in)
 		if err != nil && !errors.As(err, &exit{}) && !errors.Is(err, leaselock.ErrInvalid) {
-			return exit{exitRunError, err}
+			return exit{exitRunError, in.explain(err)}
 		}
 		return err
 	}

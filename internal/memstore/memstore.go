@@ -4,9 +4,7 @@
 package memstore
 
 import (
-	"bytes"
 	"cmp"
-	"encoding/json"
 	"errors"
 	"net/http"
 	"slices"
@@ -14,7 +12,6 @@ import (
 	"sync"
 	"time"
 
-	jsonpatch "gopkg.in/evanphx/json-patch.v4"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	apivalidation "k8s.io/apimachinery/pkg/api/validation"
@@ -100,23 +97,11 @@ func (s *Store) Create(lease *coordinationv1.Lease, opts Options) (*coordination
 
 // Patch applies a JSON Patch.
 func (s *Store) Patch(key types.NamespacedName, body []byte, opts Options) (*coordinationv1.Lease, error) {
-	patch, err := jsonpatch.DecodePatch(body)
-	if err != nil {
-		return nil, apierrors.NewBadRequest(err.Error())
-	}
 	return s.Edit(key, opts, func(lease *coordinationv1.Lease) error {
-		if !bytes.Contains(body, []byte("/managedFields")) {
-			lease.ManagedFields = nil // They are worked out anew in any case, and are most of the text.
-		}
-		doc, err := json.Marshal(lease)
-		if err == nil {
-			doc, err = patch.Apply(doc)
-		}
-		if err != nil {
+		if applyPatch(lease, body) != nil {
 			return apierrors.NewGenericServerResponse(http.StatusUnprocessableEntity, "", leases, "", "", 0, false)
 		}
-		*lease = coordinationv1.Lease{}
-		return json.Unmarshal(doc, lease)
+		return nil
 	})
 }
 

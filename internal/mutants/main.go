@@ -13,8 +13,11 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sync/errgroup"
 )
 
 const (
@@ -44,17 +47,22 @@ func main() {
 	if failed {
 		os.Exit(1)
 	}
+	var group errgroup.Group
+	group.SetLimit(runtime.GOMAXPROCS(0))
 	for _, m := range mutants {
 		if !strings.Contains(m.name, *only) {
 			continue
 		}
-		finding, err := m.try(context.Background())
-		if err != nil {
-			failed, finding = true, err.Error()
-		}
-		fmt.Printf("%-48s %s\n", m.name, finding)
+		group.Go(func() error {
+			finding, err := m.try(context.Background())
+			if err != nil {
+				finding = err.Error()
+			}
+			fmt.Printf("%-48s %s\n", m.name, finding)
+			return err
+		})
 	}
-	if failed {
+	if group.Wait() != nil {
 		os.Exit(1)
 	}
 }
@@ -109,7 +117,8 @@ func (m mutant) try(ctx context.Context) (string, error) {
 		return "", err
 	}
 	simulate := func(seed string, schedules int) (found [][]byte, out []byte) {
-		out, _ = exec.CommandContext(ctx, program, "-seed", seed, "-schedules", strconv.Itoa(schedules)).CombinedOutput()
+		// On one thread, Go orders things that happen at the same instant in nearly the same way each time.
+		out, _ = exec.CommandContext(ctx, program, "-test.cpu=1", "-seed", seed, "-schedules", strconv.Itoa(schedules)).CombinedOutput()
 		return violation.FindSubmatch(out), out
 	}
 	found, out := simulate("1", maxSchedules)

@@ -53,9 +53,9 @@ type network struct {
 }
 
 // diceFor gives each request dice of its own, so that its fate does not depend on which goroutine came first.
-func (n *network) diceFor(req *http.Request) *dice {
+func (n *network) diceFor(req *http.Request, what []byte) *dice {
 	h := fnv.New64a()
-	_, _ = io.WriteString(h, req.Method+req.URL.Path+strconv.FormatBool(req.URL.Query().Has("watch")))
+	_, _ = io.WriteString(h, req.Method+req.URL.Path+req.URL.Query().Get("fieldSelector")+string(what))
 	return newDice(n.seed<<16+n.id, h.Sum64()+uint64(time.Since(n.start))) //nolint:gosec // Time runs forward.
 }
 
@@ -118,7 +118,7 @@ func (n *network) faulty(d *dice) bool {
 
 func (n *network) carry(c testenv.Call) (*http.Response, error) {
 	n.totals.requests.Add(1)
-	d := n.diceFor(c.Req)
+	d := n.diceFor(c.Req, c.Body)
 	switch {
 	case !n.pass(d):
 		return c.Swallow()
@@ -209,7 +209,7 @@ func breakWatch(c testenv.Call, d *dice) (*http.Response, error) {
 
 // relay delivers a watch's events late, twice, or long after newer ones.
 func (n *network) relay(req *http.Request, events <-chan watch.Event, send func(watch.Event)) {
-	d := n.diceFor(req)
+	d := n.diceFor(req, []byte("events"))
 	var missed []watch.Event
 	for event := range events {
 		if !n.pass(d) {

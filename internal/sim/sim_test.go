@@ -191,7 +191,7 @@ func (w *world) check(t *testing.T) {
 			w.violations = append(w.violations, fmt.Sprint("VIOLATION: ", left))
 		}
 		if w.checkLinearizable(); len(w.violations) > 0 {
-			t.Fatalf("go test ./internal/sim -seed %d -schedules 1 -mixed=%v\n%+v\n%v", w.seed, *mixed, w.hazards, &w.history)
+			t.Fatalf("go test ./internal/sim -cpu 1 -seed %d -schedules 1 -mixed=%v\n%+v\n%v", w.seed, *mixed, w.hazards, &w.history)
 		}
 	}()
 	synctest.Test(t, w.run)

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"io"
 	"net/http"
-	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -198,18 +197,24 @@ func shifted(lease *coordinationv1.Lease, by time.Duration) *coordinationv1.Leas
 	return lease
 }
 
-// times matches a bubble's times, as Unix microseconds or as in a spec.
-var times = regexp.MustCompile(`\b946\d{12}\b|(?:1999|2000)-[-T:\d]{14}\.\d{6}Z`)
-
+// shiftedText moves the times in a patch or an annotation. In a bubble they begin with one of these.
 func shiftedText(text string, by time.Duration) string {
 	if by == 0 {
 		return text
 	}
-	return times.ReplaceAllStringFunc(text, func(found string) string {
-		if micros, err := strconv.ParseInt(found, 10, 64); err == nil {
-			return strconv.FormatInt(micros+by.Microseconds(), 10)
+	const microsDigits, specTimeLength = len("946684800000000"), len("2000-01-01T00:00:00.000000Z")
+	out := []byte(text)
+	for i := 0; i+microsDigits <= len(text); i++ {
+		switch rest := text[i:]; {
+		case strings.HasPrefix(rest, "946") && (i == 0 || strings.IndexByte(` :"`, text[i-1]) >= 0):
+			if micros, err := strconv.ParseInt(rest[:microsDigits], 10, 64); err == nil {
+				copy(out[i:], strconv.FormatInt(micros+by.Microseconds(), 10))
+			}
+		case (strings.HasPrefix(rest, "2000-") || strings.HasPrefix(rest, "1999-")) && len(rest) >= specTimeLength:
+			if t, err := time.Parse(metav1.RFC3339Micro, rest[:specTimeLength]); err == nil {
+				copy(out[i:], t.Add(by).Format(metav1.RFC3339Micro))
+			}
 		}
-		t, _ := time.Parse(metav1.RFC3339Micro, found)
-		return t.Add(by).Format(metav1.RFC3339Micro)
-	})
+	}
+	return string(out)
 }
