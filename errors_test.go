@@ -113,7 +113,7 @@ func failWith(err *apierrors.StatusError) testenv.Hook {
 	return func(c testenv.Call) (*http.Response, error) { return c.Fail(err) }
 }
 
-func TestPassingFaultsAreRetried(t *testing.T) {
+func TestTransientFaultsAreRetried(t *testing.T) {
 	for name, fault := range map[string]testenv.Hook{
 		"429":        failWith(apierrors.NewTooManyRequests("slow down", 0)),
 		"500":        failWith(apierrors.NewInternalError(errors.New("etcd"))),
@@ -189,7 +189,7 @@ func TestAWriteThatIsUndoneIsNotRepeatedForEver(t *testing.T) {
 		unchanged := e.lease()
 		fake.PrependReactor("patch", "leases", func(clienttesting.Action) (bool, runtime.Object, error) { return true, unchanged, nil })
 		_, err := e.peer("b").lock().Acquire(t.Context())
-		wantAPI(t, err, func(err error) bool { return err != nil }, "mutating admission")
+		wantAPI(t, err, failed, "mutating admission")
 	})
 }
 

@@ -66,6 +66,10 @@ func forBoth(t *testing.T, test func(e *env, newOwner func(name string, ttl time
 	})
 }
 
+func saysItIsOver(err error) bool {
+	return errors.Is(err, leaselock.ErrLost) || errors.Is(err, leaselock.ErrNotHeld)
+}
+
 // record keeps the owner's next request with this verb, to be delivered again.
 func (o owner) record(verb string) <-chan testenv.Call {
 	kept := make(chan testenv.Call, 1)
@@ -93,7 +97,7 @@ func TestTheLoserOfAWriteRaceNeverReportsSuccess(t *testing.T) {
 					return then(c)
 				})
 				wantHeld(e.T, a.try(), "b")
-				e.untouched(func() { equal(e.T, "the loser's release failed", a.release() != nil, true) })
+				e.untouched(func() { wantAPI(e.T, a.release(), failed) })
 				must(e.T, b.release())
 			}
 		}
@@ -129,7 +133,7 @@ func TestARenewalAroundAReleaseNeverRevivesTheHold(t *testing.T) {
 				delayed <- c
 				return unreachable(c)
 			})
-			equal(e.T, "the renewal failed", a.renew() != nil, true)
+			wantAPI(e.T, a.renew(), failed)
 			renewal := <-delayed
 			a.tap.Once("patch", func(c testenv.Call) (*http.Response, error) {
 				if renewalFirst {
@@ -203,9 +207,8 @@ func TestAHolderThatSleptPastItsTTLIsTold(t *testing.T) {
 		time.Sleep(wantHeld(e.T, b.try(), "a").RetryAfter)
 		must(e.T, b.try())
 		e.untouched(func() {
-			err := a.renew()
-			equal(e.T, "it was told", errors.Is(err, leaselock.ErrLost) || errors.Is(err, leaselock.ErrNotHeld), true)
-			equal(e.T, "its release failed", a.release() != nil, true)
+			wantAPI(e.T, a.renew(), saysItIsOver)
+			wantAPI(e.T, a.release(), failed)
 		})
 	})
 }
@@ -261,9 +264,8 @@ func TestALeaseDeletedAndMadeAgainIsNotOverwritten(t *testing.T) {
 		e.remove()
 		must(e.T, b.try())
 		e.untouched(func() {
-			err := a.renew()
-			equal(e.T, "it was told", errors.Is(err, leaselock.ErrLost) || errors.Is(err, leaselock.ErrNotHeld), true)
-			equal(e.T, "its release failed", a.release() != nil, true)
+			wantAPI(e.T, a.renew(), saysItIsOver)
+			wantAPI(e.T, a.release(), failed)
 		})
 	})
 }
@@ -298,7 +300,7 @@ func TestASlowGrantIsRenewedBeforeItIsHandedOver(t *testing.T) {
 	equal(t, "renewed", spec.RenewTime.Sub(spec.AcquireTime.Time) > 2*time.Second, true)
 }
 
-func TestClaimsMeetLastingErrorsAtOnce(t *testing.T) {
+func TestClaimsMeetPermanentErrorsAtOnce(t *testing.T) {
 	e := onServer(t)
 	verbs := []string{"get", "create", "patch", "delete"}
 	for i, denied := range verbs {

@@ -114,7 +114,8 @@ func TestWhatWasStoredIsRead(t *testing.T) {
 				r, err := a.NewRegistry("my-type")
 				must(e.T, err)
 				owner, err := r.Owner(e.Context(), e.key.Namespace, "the-name")
-				equal(e.T, "owner", err == nil && owner == app1, true)
+				must(e.T, err)
+				equal(e.T, "owner", owner, app1)
 			}
 			a.e.remove()
 		}

@@ -191,3 +191,21 @@ func TestAFailedTestInOtherWordsLeadsToARead(t *testing.T) {
 		})
 	}
 }
+
+func TestAClientThatMayNotAskTheTimeWaits(t *testing.T) {
+	inMemory(t, func(e *env) {
+		e.plant(heldSpec("dead", 10*time.Second, 0))
+		time.Sleep(time.Hour)
+		e.connect = constructors["NewForClientset"]
+		b := e.peer("b")
+		b.tap.Set(func(c testenv.Call) (*http.Response, error) {
+			if c.Req.URL.Query().Has("dryRun") {
+				return c.Fail(apierrors.NewForbidden(leasesResource, "pool", errors.New("denied by a policy")))
+			}
+			return c.Send()
+		})
+		start := time.Now()
+		e.acquire(e.Context(), b.lock())
+		equal(e.T, "the wait", time.Since(start), 10*time.Second)
+	})
+}

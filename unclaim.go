@@ -74,7 +74,7 @@ func (c *Client) ForceRelease(ctx context.Context, seen Status, opts ...Option) 
 	lease, v := c.lease(key, s), txn.View{Reading: record.Reading{Record: judged}, Source: txn.Remembered}
 	for _, h := range seen.seen.holdings {
 		res, err := lease.Run(ctx, txn.Brief(), v.Hint(), func(v txn.View, _ txn.Facts) (*record.Write, error) {
-			if now, still := v.Still(judged, h); still && !(v.IsName() && v.NameUnlocked()) {
+			if now, still := v.Still(judged, h); still && (!v.IsName() || !v.NameUnlocked()) {
 				return v.Evict(now, v.Now), nil
 			}
 			return nil, nil

@@ -92,6 +92,6 @@ func loop(ctx context.Context, r *rig) error {
 func farLoop(ctx context.Context, r *rig) error {
 	r.delay = 10 * time.Millisecond
 	defer func() { r.delay = 0 }()
-	_, err := r.loops(ctx, r.locks(), holdTime)
+	_, err := r.loops(ctx, slices.DeleteFunc(r.locks(), func(l lock) bool { return l.name == customary.name }), holdTime)
 	return err
 }

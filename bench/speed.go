@@ -173,6 +173,9 @@ func crowd(ctx context.Context, r *rig) error {
 	}
 	own := map[int]result{}
 	for _, n := range []int{25, 250, 1000} {
+		if n == 1000 {
+			locks = locks[:min(len(locks), 2)] // This size takes long, and etcd's lead is known by now.
+		}
 		medians, err := r.arrive(ctx, locks, n, runs, holdTime)
 		if err != nil {
 			return err

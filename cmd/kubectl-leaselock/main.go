@@ -151,7 +151,7 @@ func printHelp(shown []command, flags *pflag.FlagSet) {
 }
 
 // connect finds the cluster and the namespace as kubectl does. It makes no request.
-func (in *invocation) connect(opts ...leaselock.Option) (err error) {
+func (in *invocation) connect() (err error) {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath = in.kubeconfig
 	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{CurrentContext: in.context})
@@ -165,7 +165,7 @@ func (in *invocation) connect(opts ...leaselock.Option) (err error) {
 		return err
 	}
 	in.namespace, in.config.WarningHandler = cmp.Or(in.namespace, namespace), rest.NoWarnings{}
-	in.locks, err = leaselock.NewForConfig(in.config, append([]leaselock.Option{leaselock.WithLogger(logr.Discard())}, opts...)...)
+	in.locks, err = leaselock.NewForConfig(in.config, leaselock.WithLogger(logr.Discard()))
 	return err
 }
 

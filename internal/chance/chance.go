@@ -35,7 +35,7 @@ func (s Source) Int() int { return int(s() >> 33) }
 
 // UpTo returns a duration from zero to d.
 func (s Source) UpTo(d time.Duration) time.Duration {
-	return time.Duration(s()>>1) % (max(d, 0) + 1) //nolint:gosec // The shift makes it fit.
+	return time.Duration(s()>>1) % (max(d, 0) + 1)
 }
 
 // Jitter returns a duration between 3/4 and 5/4 of d.

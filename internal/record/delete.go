@@ -77,5 +77,5 @@ func (r Record) ClockProbe(now Now) *Write {
 	if !r.Exists {
 		return r.take(deleterIdentity, deleterTTL, Meta{}, nil, now)
 	}
-	return &Write{Patch: Patch{set(pathRenewed, stamp(r.nextRenewTime(now).Add(time.Hour)))}, Manager: holdManager, Dated: true}
+	return &Write{Patch: Patch{set(pathRenewed, r.nextRenewTime(now))}, Manager: holdManager, Dated: true}
 }

@@ -189,7 +189,7 @@ func FuzzShare(f *testing.F) {
 		if slot %= record.MaxLimit; holder == "" || !utf8.ValidString(text+" "+holder) || len(text+holder) > 1<<12 {
 			return
 		}
-		lease := group(30, map[int]string{int(slot): text})
+		lease := group(map[int]string{int(slot): text})
 		r, hold := read(lease, 0), record.Hold{Kind: record.Claim, Holder: holder, Reason: holder, TTL: time.Second, Limit: record.MaxLimit, Nonce: "1"}
 		r.Skew = record.Forever / 2
 		old := r.Holdings[0]

@@ -90,7 +90,8 @@ func (r Record) stillOurs(anchor *Entry) Patch {
 		p = append(p, test(entryPath(pathLabels, queuedLabel), r.Labels[queuedLabel]))
 	}
 	_, marked := r.Annotations[markerKey]
-	if r.Fake() || !m.hold || m.otherHolds || m.queue && anchor == nil && !(m.queuePinned && marked) {
+	vouchedFor := !m.queue || anchor != nil || m.queuePinned && marked
+	if r.Fake() || !m.hold || m.otherHolds || !vouchedFor {
 		return append(p, test(pathHolder, r.Spec.HolderIdentity))
 	}
 	at := func(i int) string { return pathManagers + "/" + strconv.Itoa(i) }

@@ -23,12 +23,13 @@ func held(holder string, ttl int32, ago time.Duration, annotations map[string]st
 	}
 }
 
-func group(ttl int32, shares map[int]string) *coordinationv1.Lease {
+// group returns a Lease with these shares, and a duration of 30 s.
+func group(shares map[int]string) *coordinationv1.Lease {
 	annotations := map[string]string{"leaselock/hold": "lock:leaselock-shares_g0"}
 	for slot, text := range shares {
 		annotations[fmt.Sprintf("leaselock/share-%02d", slot)] = text
 	}
-	return held("leaselock-shares_g0", ttl, 0, annotations)
+	return held("leaselock-shares_g0", 30, 0, annotations)
 }
 
 func share(limit, ttl int) string {
@@ -80,14 +81,14 @@ func TestUntilAdmitted(t *testing.T) {
 			ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{"leaselock/hold": "free:2025-01-01T00:00:00Z"}},
 			Spec:       coordinationv1.LeaseSpec{HolderIdentity: ptr.To("terraform"), LeaseDurationSeconds: ptr.To[int32](15)},
 		}, time.Hour, []int{0}, record.Forever},
-		{"room among shares", group(30, map[int]string{0: share(3, 30), 2: share(3, 10)}), second, []int{3}, -second},
-		{"the shortest share must go", group(30, map[int]string{0: share(3, 30), 2: share(3, 10)}), 0, []int{2}, 10 * second},
-		{"room for one of two", group(30, map[int]string{0: share(3, 30), 2: share(3, 10)}), 0, []int{3, 3}, 10 * second},
-		{"the lowest limit must go", group(30, map[int]string{0: share(1, 20)}), 0, []int{64}, 20 * second},
-		{"a writer waits for all", group(30, map[int]string{0: share(3, 30), 2: share(3, 10)}), 0, []int{0}, 30 * second},
-		{"an unreadable share", group(30, map[int]string{9: "{"}), 0, []int{64}, 30 * second},
-		{"a group with no shares", group(30, nil), 0, []int{0}, 0},
-		{"shares that the spec does not name", held("", 15, 0, group(30, map[int]string{0: share(1, 30)}).Annotations), 0, []int{0}, 0},
+		{"room among shares", group(map[int]string{0: share(3, 30), 2: share(3, 10)}), second, []int{3}, -second},
+		{"the shortest share must go", group(map[int]string{0: share(3, 30), 2: share(3, 10)}), 0, []int{2}, 10 * second},
+		{"room for one of two", group(map[int]string{0: share(3, 30), 2: share(3, 10)}), 0, []int{3, 3}, 10 * second},
+		{"the lowest limit must go", group(map[int]string{0: share(1, 20)}), 0, []int{64}, 20 * second},
+		{"a writer waits for all", group(map[int]string{0: share(3, 30), 2: share(3, 10)}), 0, []int{0}, 30 * second},
+		{"an unreadable share", group(map[int]string{9: "{"}), 0, []int{64}, 30 * second},
+		{"a group with no shares", group(nil), 0, []int{0}, 0},
+		{"shares that the spec does not name", held("", 15, 0, group(map[int]string{0: share(1, 30)}).Annotations), 0, []int{0}, 0},
 	} {
 		if got := read(c.lease, c.unchanged).UntilAdmitted(c.limits...); got != c.want {
 			t.Errorf("%s: UntilAdmitted(%v) = %v, want %v", c.name, c.limits, got, c.want)
@@ -96,8 +97,8 @@ func TestUntilAdmitted(t *testing.T) {
 }
 
 func TestSightingsCountEachShareByItself(t *testing.T) {
-	before := record.Parse(group(30, map[int]string{0: share(2, 30), 1: share(2, 10)}))
-	now := record.Parse(group(30, map[int]string{0: share(2, 20), 1: share(2, 10)}))
+	before := record.Parse(group(map[int]string{0: share(2, 30), 1: share(2, 10)}))
+	now := record.Parse(group(map[int]string{0: share(2, 20), 1: share(2, 10)}))
 	r := record.Reading{
 		Record: now, Now: at(epoch), Skew: time.Hour,
 		Seen: record.Sight(now, epoch).After(record.Sight(before, epoch.Add(-7*second))),

@@ -34,7 +34,7 @@ func (d *dice) uint64() uint64 {
 	return d.rand.Uint64()
 }
 
-func (d *dice) below(n int) int { return int(d.uint64()>>1) % n } //nolint:gosec // The shift makes it fit.
+func (d *dice) below(n int) int { return int(d.uint64()>>1) % n }
 
 func (d *dice) oneIn(n int) bool { return d.below(n) == 0 }
 

@@ -82,7 +82,8 @@ func (r *retrier) afterFault(ctx context.Context, err error) error {
 		r.firstFault = r.sent
 	}
 	spent := r.faults > maxFaults || time.Since(r.firstFault) >= r.Timeout
-	if transient := Transient(err); !transient && store.FaultOf(err) != store.Unknown || spent && !(transient && r.Persistent) {
+	retry := Transient(err) && (r.Persistent || !spent) || store.FaultOf(err) == store.Unknown && !spent
+	if !retry {
 		return err
 	}
 	pause := r.chance.Jitter(min(firstBackoff<<min(r.faults-1, maxFaults), maxBackoff))

@@ -170,6 +170,10 @@ func (r *run) askTime(ctx context.Context, w *record.Write) error {
 	case fault == store.Race:
 		r.View = r.Stale()
 		return r.retry.afterRace(ctx, 0)
+	case fault == store.Rejected, fault == store.Permanent && apierrors.IsForbidden(err):
+		// Admission refuses the question. With no second clock, a hold can only be outwaited.
+		r.askedTime, r.lease.Skew = true, record.Forever
+		return nil
 	}
 	return r.retry.afterFault(ctx, err)
 }
