@@ -15,7 +15,7 @@ import (
 //
 // With no Locks, or a nil one, its methods fail with [ErrInvalid].
 func All(locks ...*Lock) Locker {
-	if slices.Contains(locks, nil) {
+	if slices.ContainsFunc(locks, unusable) {
 		return all(nil)
 	}
 	return all(slices.SortedStableFunc(slices.Values(locks), func(a, b *Lock) int {
@@ -34,11 +34,13 @@ func (a all) TryAcquire(ctx context.Context) (context.Context, error) {
 
 func (a all) Release(ctx context.Context) error { return releaseAll(ctx, a) }
 
+func unusable(l *Lock) bool { return l == nil || l.client == nil }
+
 func checkLocks(ctx context.Context, locks []*Lock) error {
 	if ctx == nil {
 		return invalid("the context is nil: pass one")
 	}
-	if len(locks) == 0 || slices.ContainsFunc(locks, func(l *Lock) bool { return l == nil || l.client == nil }) {
+	if len(locks) == 0 || slices.ContainsFunc(locks, unusable) {
 		return invalid("there is no Lock, or a nil one: pass Locks that a Client has made")
 	}
 	return nil
@@ -103,7 +105,7 @@ func (l *Lock) sameLease(ctx context.Context, entered []entry) (*hold, error) {
 		if e.id.key != l.key {
 			continue
 		}
-		v, err := l.client.lease(l.key, l.settings).Read(ctx)
+		v, err := l.client.lease(l.key, *l.settings).Read(ctx)
 		if err != nil {
 			return nil, err
 		}

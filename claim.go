@@ -57,7 +57,7 @@ func (c *Client) claim(ctx context.Context, at site, key types.NamespacedName, h
 		err = cl.run(ctx)
 	} else {
 		s.identity, s.reason = cmp.Or(s.identity, "leaselock"), ""
-		standIn := &Lock{client: c, key: key, settings: s}
+		standIn := &Lock{client: c, key: key, settings: &s}
 		err = v.ask(ctx, []*Lock{standIn}, true, func(kept turns) error {
 			cl.inTurn, cl.othersWait = true, c.lines.Busy(key)
 			return kept.lend(standIn.id(), func(turn *record.Hold, displaced []record.Holding) (bool, error) {

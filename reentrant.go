@@ -38,7 +38,7 @@ type hold struct {
 
 // startHold begins a hold at count 1.
 func (l *Lock) startHold(ctx context.Context, place *acquire.Place, grant acquire.Grant) *hold {
-	s, client := l.settings, l.client
+	s, client := *l.settings, l.client
 	h := &hold{place: place, observer: l.observer(), renewBelow: s.renewBelow, count: 1}
 	if len(grant.Displaced) > 0 {
 		h.abandoned = grant.Displaced[0].Name()

@@ -36,9 +36,9 @@ type place struct {
 func (w *Waitlist) newPlaceLocked(asking context.Context, req reconcile.Request, locks []*Lock) *place {
 	p := &place{list: w, req: req}
 	for _, l := range locks {
-		s := l.settings
+		s := *l.settings
 		s.ttl, s.reason = min(s.ttl, maxTurnTTL), ""
-		p.locks = append(p.locks, &Lock{client: l.client, key: l.key, settings: s})
+		p.locks = append(p.locks, &Lock{client: l.client, key: l.key, settings: &s})
 	}
 	ctx, cancel := context.WithCancel(chance.With(w.running, chance.From(asking)))
 	p.cancel, p.lock = cancel, p.locks[0]
@@ -130,7 +130,7 @@ type turn struct {
 
 func keepTurn(ctx context.Context, l *Lock, line *acquire.Place, grant acquire.Grant) *turn {
 	s := session.New(ctx, session.Config{
-		Lease: l.client.lease(l.key, l.settings), Hold: line.Hold(), KeepAlive: true, DeleteOnRelease: l.settings.deleteOnRelease,
+		Lease: l.client.lease(l.key, *l.settings), Hold: line.Hold(), KeepAlive: true, DeleteOnRelease: l.settings.deleteOnRelease,
 		OnFault: func(error) {}, OnLost: func(error) {}, // The request finds out when it tries to replace it.
 	}, grant.View)
 	s.Start()
