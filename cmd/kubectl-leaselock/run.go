@@ -153,18 +153,32 @@ func (j *job) wait(ctx context.Context, in *invocation, lock *leaselock.Lock) (c
 	if !j.patient && j.timeout == 0 {
 		return lock.TryAcquire(ctx)
 	}
-	// Only a wait that is still going on is worth a line, and by then others may hold the Lease.
-	announce := time.AfterFunc(200*time.Millisecond, func() {
-		if now, err := in.locks.Inspect(ctx, seen.Key); err == nil && now.Holder != "" {
-			say("waiting for %v, held by %s", seen.Key, holders(now))
-		}
-	})
-	defer announce.Stop()
+	waiting, stop := context.WithCancel(ctx)
+	defer stop()
+	go announce(waiting, in.locks, seen)
 	held, err := lock.Acquire(logr.NewContext(ctx, longWaitLogger))
 	if errors.Is(err, context.DeadlineExceeded) && !errors.Is(err, leaselock.ErrHeld) {
 		err = exit{exitTimeout, fmt.Errorf("gave up waiting: %w", err)}
 	}
 	return held, err
+}
+
+// announce says who is in the way, if the wait goes on for more than a moment. before is the Lease as it was
+// when the wait began.
+func announce(waiting context.Context, locks *leaselock.Client, before leaselock.Status) {
+	for pause := 200 * time.Millisecond; ; pause *= 2 {
+		select {
+		case <-waiting.Done():
+			return
+		case <-time.After(pause):
+		}
+		// If nobody held it before and nobody waits, the holder may be this process, whose reply is slow.
+		now, err := locks.Inspect(waiting, before.Key)
+		if err == nil && now.Holder != "" && (before.Holder != "" || len(now.Waiters) > 0) {
+			say("waiting for %v, held by %s", now.Key, holders(now))
+			return
+		}
+	}
 }
 
 // longWaitLogger passes on what the library says of a wait. A loss is reported by run itself.
