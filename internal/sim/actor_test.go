@@ -28,7 +28,7 @@ func (a *actor) note(began int64, key string, err error) {
 
 // act works at random until the faults stop, and then asks once more for each lock.
 func (a *actor) act() {
-	for time.Sleep(a.dice.upTo(time.Second)); !a.calm() && a.ctx.Err() == nil; time.Sleep(a.dice.upTo(a.pause)) {
+	for a.rest(); !a.calm() && a.ctx.Err() == nil; a.rest() {
 		a.work(a.keys[a.dice.below(len(a.keys))])
 	}
 	for _, key := range a.keys {
@@ -37,6 +37,15 @@ func (a *actor) act() {
 		} else {
 			a.lock(key)
 		}
+	}
+}
+
+// rest waits for the next piece of work. In bursts all actors come at once, so that the Lease is handed on.
+func (a *actor) rest() {
+	if a.bursts {
+		time.Sleep(a.pause - time.Since(a.start)%a.pause + a.dice.upTo(30*time.Millisecond))
+	} else {
+		time.Sleep(a.dice.upTo(a.pause))
 	}
 }
 

@@ -97,10 +97,11 @@ type world struct {
 
 	hazards    hazards
 	keys       []string
-	limits     []int         // of the Locks on each key
-	faultRate  int           // percent of requests
-	quickHolds int           // one hold in this many is long
-	luck       int           // one join in this many is followed by a freeze or a cut-off
+	limits     []int // of the Locks on each key
+	faultRate  int   // percent of requests
+	quickHolds int   // one hold in this many is long
+	luck       int   // one join in this many is followed by a freeze or a cut-off
+	bursts     bool
 	pause      time.Duration // the longest between two pieces of an actor's work
 }
 
@@ -121,6 +122,9 @@ func (w *world) run(t *testing.T) {
 	w.store.Mutate, w.hazards = w.admit, chooseHazards(d)
 	w.keys, w.limits = []string{"x", "y"}[:1+d.below(2)], [][]int{{0}, {0}, {2}, {0, 64, 64}, {0, 2, 3}}[d.below(5)]
 	w.faultRate, w.quickHolds, w.luck, w.pause = 2+d.below(35), 4+d.below(12), 4+d.below(20), time.Second+d.upTo(time.Second)
+	if w.bursts = d.oneIn(2); w.bursts {
+		w.keys, w.faultRate = w.keys[:1], w.faultRate/3
+	}
 	ctx, cancel := context.WithTimeout(logr.NewContext(t.Context(), logr.Discard()), faultyTime+serveBound)
 	defer cancel()
 	w.startOthers(chance.With(ctx, newDice(w.seed, 1).uint64))
