@@ -18,7 +18,7 @@ var mutants = []mutant{
 	// The holder
 	{"validity counted from the reply", []edit{{"internal/txn/txn.go", "v.Seen.After(before.Seen), sent", "v.Seen.After(before.Seen), time.Now()"}}},
 	{"no timer for loss", []edit{{"internal/session/session.go", "func() { _ = s.Err() }", "func() {}"}}},
-	{"a count shared between goroutines", []edit{{"lock.go", "if !l.settings.sharedCount {", "if false {"}}},
+	{"a count shared between goroutines", []edit{{"enter.go", "if !l.settings.sharedCount {", "if false {"}}},
 	{"tokens from leaseTransitions", []edit{{"internal/record/record.go", "r.Revision(); ok {\n\t\treturn revision", "r.Revision(); !ok {\n\t\treturn revision"}}},
 	{"dead waiters never passed", []edit{{"internal/queue/queue.go", "min(turn, missed+grace)", "min(turn, missed+grace+time.Hour)"}}},
 
