@@ -59,6 +59,7 @@ type Place struct {
 
 	// Lines.mu guards these.
 	queued    *list.Element
+	cancelled bool
 	cautious  bool        // it waits for the Client's own shares, which the server no longer counts
 	inherited *txn.Result // how the release before it ended, which may have handed it the Lease
 }
@@ -166,13 +167,15 @@ func (p *Place) enter(g Grant) (entered bool) {
 	return entered
 }
 
-// Cancel leaves the line, unless p has come to the front already. Then it reports false.
+// Cancel leaves the line, unless p has come to the front already. Then it reports false. It may be
+// called more than once.
 func (p *Place) Cancel() (cancelled bool) {
 	p.with(func(l *line) {
-		if cancelled = p.queued != nil; cancelled {
+		if p.queued != nil {
 			l.waiting.Remove(p.queued)
-			p.queued = nil
+			p.queued, p.cancelled = nil, true
 		}
+		cancelled = p.cancelled
 	})
 	return cancelled
 }

@@ -192,7 +192,8 @@ func (w *world) checkQuiet() {
 func (w *world) check(t *testing.T) {
 	defer func() {
 		if left := recover(); left != nil {
-			w.violations = append(w.violations, fmt.Sprint("VIOLATION: ", left))
+			stacks := make([]byte, 1<<20)
+			w.violations = append(w.violations, fmt.Sprint("VIOLATION: ", left), string(stacks[:runtime.Stack(stacks, true)]))
 		}
 		if w.checkLinearizable(); len(w.violations) > 0 {
 			t.Fatalf("go test ./internal/sim -cpu 1 -seed %d -schedules 1 -mixed=%v\n%+v\n%v", w.seed, *mixed, w.hazards, &w.history)

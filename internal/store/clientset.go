@@ -27,7 +27,8 @@ func (c clientset) get(ctx context.Context, key types.NamespacedName) (*coordina
 }
 
 func (c clientset) create(ctx context.Context, w *record.Write, dryRun []string) (*coordinationv1.Lease, error) {
-	return c.plain.Leases(w.Create.Namespace).Create(ctx, w.Create, metav1.CreateOptions{FieldManager: w.Manager, DryRun: dryRun})
+	// The encoder writes to the object, and a hedged request sends it twice at once.
+	return c.plain.Leases(w.Create.Namespace).Create(ctx, w.Create.DeepCopy(), metav1.CreateOptions{FieldManager: w.Manager, DryRun: dryRun})
 }
 
 func (c clientset) patch(ctx context.Context, key types.NamespacedName, w *record.Write, dryRun []string) (*coordinationv1.Lease, error) {
