@@ -210,6 +210,24 @@ func TestAToolThatWritesOnlyAHolderKeepsTheLease(t *testing.T) {
 	}
 }
 
+func TestForceReleaseSparesSuchAToolsNextHold(t *testing.T) {
+	test := func(e *env) {
+		admin := e.peer("admin")
+		set := func(holder *string) { e.edit(func(l *coordinationv1.Lease) { l.Spec.HolderIdentity = holder }) }
+		e.blocked()()
+		set(ptr.To("terraform"))
+		seen := admin.inspect()
+		set(nil)
+		time.Sleep(time.Second) // Only the server's time, in whole seconds, tells the two holds apart.
+		set(ptr.To("terraform"))
+		e.untouched(func() { must(e.T, admin.ForceRelease(e.Context(), seen)) })
+		must(e.T, admin.ForceRelease(e.Context(), admin.inspect()))
+		equal(e.T, "holder", e.holder(), "")
+	}
+	inMemory(t, test)
+	test(onServer(t))
+}
+
 func TestKorifisNextLockIsANewOne(t *testing.T) {
 	test := func(e *env) {
 		ctx, r, stored := e.Context(), e.peer("a").names(leaselock.WithTTL(2*time.Second)), e.at(theNameLease)

@@ -11,7 +11,7 @@ var mutants = []mutant{
 	// Conditional writes
 	{"no test on takeover", []edit{{write, "tests := append(r.sameVersion(), notTerminating())", "tests := Patch{}"}}},
 	{"no test on release", []edit{{write, "r.free(Patch{test(pathHolder, r.Holder())}, now)", "r.free(nil, now)"}}},
-	{"no test on Unclaim", []edit{{write, "r.free(r.sameVersion(), now)", "r.free(nil, now)"}}},
+	{"no test on Unclaim", []edit{{write, "\t}\n\treturn r.free(r.sameVersion(), now)", "\t}\n\treturn r.free(nil, now)"}}},
 	{"no test on ForceRelease", []edit{{write, "return r.free(tests, now)", "return r.free(tests[:0], now)"}}},
 	{"an unconditional delete", []edit{{"internal/record/delete.go", "Delete: &pre,", "Delete: &metav1.Preconditions{},"}}},
 

@@ -193,6 +193,7 @@ func (r Record) SameAcquisition(seen Record) bool {
 	return r.UID == seen.UID && r.Holder() == seen.Holder() &&
 		ptr.Equal(r.Spec.LeaseTransitions, seen.Spec.LeaseTransitions) &&
 		(seen.Acquired().IsZero() || r.Acquired().Equal(seen.Acquired())) && // A renewal fills in a missing one.
+		(!r.Renewed().IsZero() || r.managers.specWritten.Equal(seen.managers.specWritten)) && // It has no time of its own.
 		(!r.IsName() || r.managers.otherHolds == seen.managers.otherHolds) // Korifi has not locked it anew.
 }
 

@@ -250,6 +250,9 @@ func (r Record) Evict(have Holding, now Now) *Write {
 	if r.IsName() {
 		return r.UnlockName()
 	}
+	if r.canRecur() {
+		return r.free(r.sameVersion(), now)
+	}
 	tests := append(r.sameObject(),
 		test(pathHolder, r.Spec.HolderIdentity),
 		test(pathAcquired, r.Spec.AcquireTime),

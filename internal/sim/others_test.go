@@ -109,7 +109,8 @@ func (w *world) admit(lease *coordinationv1.Lease, opts memstore.Options) {
 }
 
 // operate is someone on call, who prunes, and releases by force where that should be harmless: a hold that
-// has ended since it was seen, one whose process is gone, or the lock on a name.
+// has ended since it was seen, one whose process is gone, or the lock on a name. Two holds
+// with no times, within one second, cannot be told apart, so it leaves stateLock's alone.
 func (w *world) operate(ctx context.Context, p *process) func(*dice, string) {
 	direct := w.connect(w.config(&network{world: w}, testenv.Clocks{}, false), false, leaselock.WithIdentity("direct"))
 	return func(d *dice, key string) {
@@ -130,7 +131,7 @@ func (w *world) operate(ctx context.Context, p *process) func(*dice, string) {
 			seen = seen.Shares[d.below(len(seen.Shares))]
 		}
 		stands := slices.ContainsFunc(append(now.Shares, now), func(s leaselock.Status) bool { return s.Holder == seen.Holder })
-		if _, gone := w.gone.Load(seen.Holder); seenErr == nil && nowErr == nil && (name || gone || !stands) {
+		if _, gone := w.gone.Load(seen.Holder); seenErr == nil && nowErr == nil && seen.Holder != terraform && (name || gone || !stands) {
 			w.record(began, step{actor: "operator", key: key, kind: remark, text: fmt.Sprint("force ", seen.Holder, ": ", p.client.ForceRelease(ctx, seen))})
 		}
 	}
