@@ -25,7 +25,7 @@ const (
 // it was handed that. With keep, the Lease is not deleted whatever the Config says.
 func (s *Session) Release(ctx context.Context, local *record.Hold, keep bool) (txn.Result, error) {
 	limit := min(max(s.cfg.Hold.Validity(), minReleaseTime), maxReleaseTime)
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)
+	ctx, cancel := context.WithTimeout(quiet(context.WithoutCancel(ctx)), limit)
 	defer cancel()
 	s.mu.Lock()
 	last, lost := s.last, !errors.Is(s.ended, ErrStopped)

@@ -24,6 +24,10 @@ func (s *Session) hedge() time.Duration {
 	return min(max((s.cfg.Hold.Validity()-s.SinceRenewal())/4, minHedge), maxHedge)
 }
 
+// quiet keeps client-go from logging an error for each request that is cut short, as a renewal is by a release,
+// and a slow request by the one that overtakes it.
+func quiet(ctx context.Context) context.Context { return logr.NewContext(ctx, logr.Discard()) }
+
 // keepAlive is the background renewal. It keeps trying whatever the error, since even a Forbidden may be
 // mended before the deadline.
 func (s *Session) keepAlive() {
@@ -43,8 +47,7 @@ func (s *Session) keepAlive() {
 
 // Renew extends the hold with a write that checks ownership. If the Session has ended, it returns Err.
 func (s *Session) Renew(ctx context.Context) error {
-	// A release cuts short the renewal in flight, which client-go would log as an error.
-	ctx, cancel := context.WithCancel(logr.NewContext(ctx, logr.Discard()))
+	ctx, cancel := context.WithCancel(quiet(ctx))
 	defer cancel()
 	defer context.AfterFunc(s.alive, cancel)()
 
