@@ -94,6 +94,9 @@ func TestNoSingleWrongClockGivesTwoHolders(t *testing.T) {
 					e.acquire(e.Context(), with(shared, "a", clocks[0]).reader())
 					with(claimed, "a", clocks[0]).claim("a", leaselock.WithTTL(time.Minute))
 					equal(e.T, "pruned", with(e, "b", clocks[1]).prune(nil, 0), 0)
+					pruner := with(e, "b", clocks[1])
+					pruner.tap.Set(forVerb("patch", forbid))
+					equal(e.T, "pruned without the right to patch", pruner.prune(nil, 0), 0)
 					for _, e := range []*env{e, shared, claimed} {
 						e.busy(with(e, "b", clocks[1]).lock(), "a")
 						wantHeld(e.T, with(e, "b", clocks[1]).tryClaim("b", anHour), "a")

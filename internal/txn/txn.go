@@ -164,14 +164,14 @@ func (r *run) askTime(ctx context.Context, w *record.Write) error {
 	})
 	fault := store.FaultOf(err)
 	switch {
-	case err == nil, w.Delete != nil && fault == store.Denied: // Prune's role need not allow patch.
+	case err == nil:
 		r.askedTime = true
 		return nil
 	case fault == store.Race:
 		r.View = r.Stale()
 		return r.retry.afterRace(ctx, 0)
-	case fault == store.Rejected, fault == store.Permanent && apierrors.IsForbidden(err):
-		// Admission refuses the question. With no second clock, a hold can only be outwaited.
+	case fault == store.Rejected, fault == store.Permanent && apierrors.IsForbidden(err), fault == store.Denied && w.Delete != nil:
+		// Admission refuses the question, or Prune's role does. With no second clock, a hold can only be outwaited.
 		r.askedTime, r.lease.Skew = true, record.Forever
 		return nil
 	}
