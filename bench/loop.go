@@ -54,7 +54,7 @@ func (r *rig) loopOnce(ctx context.Context, l lock, hold time.Duration) (result,
 // loops takes turns between the locks, and prints and returns each one's median run.
 func (r *rig) loops(ctx context.Context, locks []lock, hold time.Duration) (map[string]result, error) {
 	results := map[string][]result{}
-	for range runs {
+	for range *runs {
 		for _, l := range locks {
 			res, err := r.loopOnce(ctx, l, hold)
 			if err != nil {
@@ -66,10 +66,10 @@ func (r *rig) loops(ctx context.Context, locks []lock, hold time.Duration) (map[
 	medians := map[string]result{}
 	for _, l := range locks {
 		sorted := slices.SortedFunc(slices.Values(results[l.name]), func(a, b result) int { return cmp.Compare(a.each(), b.each()) })
-		res := sorted[runs/2]
+		res := sorted[*runs/2]
 		medians[l.name] = res
 		row(l.name, fmt.Sprintf("%s; longest wait %.1f rounds; %d to %d turns; runs of %.1f to %.1f ms", res.describe(res.acquisitions),
-			res.rounds(), res.fewestTurns, res.mostTurns, millis(sorted[0].each()), millis(sorted[runs-1].each())))
+			res.rounds(), res.fewestTurns, res.mostTurns, millis(sorted[0].each()), millis(sorted[*runs-1].each())))
 	}
 	return medians, nil
 }

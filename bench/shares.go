@@ -58,7 +58,7 @@ func shares(ctx context.Context, r *rig) error {
 		atMost("requests, "+l.name, float64(medians[l.name].requests), 2)
 	}
 	fmt.Println("  16 readers at once, each holding for 200 ms:")
-	_, err = r.arrive(ctx, readers, 16, runs, 200*time.Millisecond)
+	_, err = r.arrive(ctx, readers, 16, *runs, 200*time.Millisecond)
 	return err
 }
 

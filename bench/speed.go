@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -14,11 +15,9 @@ import (
 	"github.com/leaselock/leaselock"
 )
 
-const (
-	holdTime = 2 * time.Millisecond
-	// runs is how many runs a median is taken of, unless they are very short.
-	runs = 5
-)
+const holdTime = 2 * time.Millisecond
+
+var runs = flag.Int("runs", 5, "how many runs to take the median of, where a run is long")
 
 // referee is the critical section, and checks exclusion.
 type referee struct {
@@ -163,30 +162,31 @@ func burst(ctx context.Context, r *rig) error {
 	return err
 }
 
-// crowd fails if any contender does not finish or loses its hold, since Do reports both.
-func crowd(ctx context.Context, r *rig) error {
-	ctx, cancel := context.WithTimeout(ctx, 30*time.Minute)
-	defer cancel()
-	locks := []lock{ours}
-	if r.peers {
-		locks = append(locks, released, etcdMutex)
+// crowds fails if any contender of ours does not finish or loses its hold, since Do reports both.
+func crowds(sizes ...int) func(context.Context, *rig) error {
+	return func(ctx context.Context, r *rig) error {
+		ctx, cancel := context.WithTimeout(ctx, 30*time.Minute)
+		defer cancel()
+		locks := []lock{ours}
+		if r.peers {
+			locks = append(locks, released, etcdMutex)
+		}
+		own := map[int]result{}
+		for _, n := range sizes {
+			medians, err := r.arrive(ctx, locks, n, *runs, holdTime)
+			if err != nil {
+				return err
+			}
+			if own[n] = medians[ours.name]; r.peers && n >= 250 {
+				atMost("time over that of the last release", ratio(own[n].took, medians[released.name].took), 1)
+			}
+		}
+		if big, ok := own[250]; ok {
+			atMost("time per acquisition, 250 over 25", ratio(big.took/250, own[25].took/25), 3)
+			atMost("requests each at 250", per(big.requests, 250), 15)
+		}
+		return nil
 	}
-	own := map[int]result{}
-	for _, n := range []int{25, 250, 1000} {
-		if n == 1000 {
-			locks = locks[:min(len(locks), 2)] // This size takes long, and etcd's lead is known by now.
-		}
-		medians, err := r.arrive(ctx, locks, n, runs, holdTime)
-		if err != nil {
-			return err
-		}
-		if own[n] = medians[ours.name]; r.peers && n > 25 {
-			atMost("time over that of the last release", ratio(own[n].took, medians[released.name].took), 1)
-		}
-	}
-	atMost("time per acquisition, 250 over 25", ratio(own[250].took/250, own[25].took/25), 3)
-	atMost("requests each at 250", per(own[250].requests, 250), 15)
-	return nil
 }
 
 func goroutines(ctx context.Context, r *rig) error {

@@ -17,7 +17,7 @@ type listener struct {
 	chance chance.Source
 
 	feed     *store.Feed // nil while it does not watch
-	awake    []int       // the slots whose hand-overs the feed shows; nil for all
+	awake    []int       // the slots whose turns the feed shows; nil for all
 	replayed bool        // the feed began with the waiter's own join
 	overdue  bool        // that has not arrived in time
 	hiddenAt *record.Version

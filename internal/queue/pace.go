@@ -24,11 +24,11 @@ type Watch int
 const (
 	Working  Watch = iota
 	Unproven       // it has not yet delivered the waiter's own join
-	Hidden         // the Lease is being handed from one waiter to the next, and the watch leaves that out
+	Hidden         // the Lease is going from one waiter to the next, and the watch leaves that out
 	Broken
 )
 
-// Awake returns the slots whose hand-overs the waiter must see, or nil if it must see every write. Those
+// Awake returns the slots whose turns the waiter must see, or nil if it must see every write. Those
 // are its own and that of the waiter just ahead, so that someone notices at once if that one is dead.
 func (w Waiter) Awake(r record.Record, step Step) []int {
 	if w.joinSent.IsZero() || w.passed || len(step.Ahead) < 2 || r.Fake() || w.Hold.Limit != record.Exclusive {

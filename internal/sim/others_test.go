@@ -94,7 +94,9 @@ func (w *world) admit(lease *coordinationv1.Lease, opts memstore.Options) {
 	sameHolder := holder == ptr.Deref(before.Spec.HolderIdentity, "")
 	// The last release leaves the label behind, and writes no terms.
 	if lease.Labels["leaselock/turn"] != "" && !sameHolder && lease.Annotations["leaselock/terms"] != before.Annotations["leaselock/terms"] {
-		w.totals.handOvers.Add(1)
+		if before.Spec.HolderIdentity != nil {
+			w.totals.handOvers.Add(1)
+		}
 		if !slices.ContainsFunc(slices.Collect(maps.Values(before.Annotations)), func(text string) bool { return strings.Contains(text, " "+holder+" ") }) {
 			w.violate("the Lease was handed to a waiter that had left the queue")
 		}
