@@ -1,5 +1,5 @@
 // Command mutants shows that the simulation can fail. It breaks the protocol in one way at a time, through a
-// build overlay that leaves the source alone. It expects a violation from each, and expects the first seed that
+// build overlay that leaves the source alone. It expects a violation from each, and expects the seed that
 // finds one to find it again. Run it from the module's root.
 package main
 
@@ -23,6 +23,8 @@ import (
 const (
 	maxSchedules        = 20_000
 	replays, minReplays = 10, 9
+	// maxSeeds allows for a catch that hangs on the order of two things at one instant. Each seed tried is printed.
+	maxSeeds = 2
 )
 
 type mutant struct {
@@ -121,19 +123,24 @@ func (m mutant) try(ctx context.Context) (string, error) {
 		out, _ = exec.CommandContext(ctx, program, "-test.cpu=1", "-seed", seed, "-schedules", strconv.Itoa(schedules)).CombinedOutput()
 		return violation.FindSubmatch(out), out
 	}
-	found, out := simulate("1", maxSchedules)
-	if found == nil {
-		return "", fmt.Errorf("NOT CAUGHT: the simulation printed:\n%s", out)
-	}
-	again := 0
-	for range replays {
-		if found, _ := simulate(string(found[1]), 1); found != nil {
-			again++
+	var findings []string
+	for from := 1; len(findings) < maxSeeds; {
+		found, out := simulate(strconv.Itoa(from), maxSchedules)
+		if found == nil {
+			return "", fmt.Errorf("NOT CAUGHT: the simulation printed:\n%s", out)
 		}
+		again := 0
+		for range replays {
+			if found, _ := simulate(string(found[1]), 1); found != nil {
+				again++
+			}
+		}
+		findings = append(findings, fmt.Sprintf("seed %s, again %d times in %d: %s", found[1], again, replays, found[2]))
+		if again >= minReplays {
+			return strings.Join(findings, "; then "), nil
+		}
+		seed, _ := strconv.Atoi(string(found[1])) // The pattern matches only digits.
+		from = seed + 1
 	}
-	finding := fmt.Sprintf("seed %s, again %d times in %d: %s", found[1], again, replays, found[2])
-	if again < minReplays {
-		return "", errors.New("DOES NOT REPLAY: " + finding)
-	}
-	return finding, nil
+	return "", errors.New("DOES NOT REPLAY: " + strings.Join(findings, "; "))
 }
