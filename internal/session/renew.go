@@ -8,6 +8,7 @@ import (
 
 	"github.com/go-logr/logr"
 
+	"github.com/leaselock/leaselock/internal/chance"
 	"github.com/leaselock/leaselock/internal/record"
 	"github.com/leaselock/leaselock/internal/store"
 	"github.com/leaselock/leaselock/internal/txn"
@@ -24,6 +25,9 @@ func (s *Session) hedge() time.Duration {
 	return min(max((s.cfg.Hold.Validity()-s.SinceRenewal())/4, minHedge), maxHedge)
 }
 
+// crowded reports a Lease with so many shares that their writes get in each other's way.
+func crowded(v txn.View) bool { return len(v.Holdings) > manyShares }
+
 // quiet keeps client-go from logging an error for each request that is cut short, as a renewal is by a release,
 // and a slow request by the one that overtakes it.
 func quiet(ctx context.Context) context.Context { return logr.NewContext(ctx, logr.Discard()) }
@@ -37,6 +41,9 @@ func (s *Session) keepAlive() {
 	}
 	pause := s.hedge() / 2
 	_ = s.update(func() error {
+		if crowded(s.last) {
+			pause = chance.From(s.alive).UpTo(2 * pause)
+		}
 		if panicked := (*store.Panic)(nil); errors.As(err, &panicked) {
 			return err // There is no caller to raise it in yet.
 		}
@@ -68,6 +75,10 @@ func (s *Session) Renew(ctx context.Context) error {
 		Timeout: min(max(s.cfg.Hold.Validity(), time.Second), txn.RequestTimeout),
 		Hedge:   s.hedge,
 		OnFault: s.noteFault,
+	}
+	if crowded(last) {
+		// A slow renewal is then in the way of the others, and a second would be too. Give it up, and come back.
+		policy.Timeout, policy.Hedge = min(max(s.cfg.Hold.Validity()/10, time.Second), txn.RequestTimeout), nil
 	}
 	res, err := s.cfg.Lease.Run(ctx, policy, last.Hint(), s.decideRenewal)
 	if ended := s.update(func() error {

@@ -145,6 +145,9 @@ func (s *Session) scheduleLocked() {
 		// half of the validity is always left for an outage.
 		third := s.cfg.Hold.Validity() / 3
 		due := third - third/10 + chance.From(s.alive).UpTo(third/5)
+		if crowded(s.last) {
+			due = third + chance.From(s.alive).UpTo(third) // Fewer writes, and further apart.
+		}
 		s.renewal = reset(s.renewal, due-time.Since(s.last.Sent), s.keepAlive)
 	}
 }
