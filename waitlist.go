@@ -60,9 +60,6 @@ func (w *Waitlist) Start(ctx context.Context, queue workqueue.TypedRateLimitingI
 	return nil
 }
 
-// String names the source in the controller's log.
-func (w *Waitlist) String() string { return "leaselock waitlist" }
-
 // Wrap returns r with the Waitlist in its context. If r returns a refusal that has a place on the Waitlist, and
 // no other error, Wrap turns that into a requeue with no error, in case the turn never comes.
 //
