@@ -1,10 +1,12 @@
 package leaselock_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
 	"net/http"
+	"regexp"
 	"strings"
 	"sync"
 	"syscall"
@@ -415,6 +417,27 @@ func equal[T comparable](tb testing.TB, what string, got, want T) {
 	tb.Helper()
 	if got != want {
 		tb.Fatalf("%s = %v, want %v", what, got, want)
+	}
+}
+
+func above[T cmp.Ordered](tb testing.TB, what string, got, floor T) {
+	tb.Helper()
+	if got <= floor {
+		tb.Fatalf("%s = %v, want more than %v", what, got, floor)
+	}
+}
+
+func sameTime(tb testing.TB, what string, got, want time.Time) {
+	tb.Helper()
+	if !got.Equal(want) {
+		tb.Fatalf("%s = %v, want %v", what, got, want)
+	}
+}
+
+func matches(tb testing.TB, what, got, pattern string) {
+	tb.Helper()
+	if !regexp.MustCompile(pattern).MatchString(got) {
+		tb.Fatalf("%s = %q, want a match for %s", what, got, pattern)
 	}
 }
 

@@ -291,6 +291,39 @@ func TestACrowdFitsTheCapAndAllFinish(t *testing.T) {
 	served.were(e, slices.Repeat([]string{"p"}, len(peers))...)
 }
 
+func TestANewcomerWritesNothingToASwampedServerYetIsNotKeptOut(t *testing.T) {
+	inMemory(t, func(e *env) {
+		release, b := e.blocked(), e.peer("b")
+		b.tap.Set(func(c testenv.Call) (*http.Response, error) {
+			if c.Verb == "get" {
+				time.Sleep(time.Second)
+			}
+			return c.Send()
+		})
+		waiter := e.start(e.Context(), b.lock())
+		time.Sleep(2 * time.Second)
+		equal(e.T, "writes after one slow read", b.tap.Writes(), 0)
+		time.Sleep(1500 * time.Millisecond)
+		equal(e.T, "waiters, though reads are as slow as ever", fmt.Sprint(e.peer("observer").inspect().Waiters), "[b]")
+		release()
+		e.granted(waiter)
+	})
+}
+
+// Each of a crowd would otherwise try to pass the same queue, by a view that is seconds old.
+func TestAWaiterOutsideTheQueueReadsBeforeItWrites(t *testing.T) {
+	inMemory(t, func(e *env) {
+		e.blocked()()
+		e.plantWaiters(slots)
+		b := e.peer("b")
+		e.start(e.Context(), b.lock())
+		time.Sleep(8550*time.Millisecond - time.Microsecond) // The grace of a full queue is all but over.
+		e.peer("a").claim("a", anHour)
+		time.Sleep(5 * time.Second)
+		equal(e.T, "writes", b.tap.Writes(), 0)
+	})
+}
+
 func TestQueueWritesDoNotLookLikeRenewals(t *testing.T) {
 	e := onServer(t)
 	e.peer("dead").claim("dead", leaselock.WithTTL(4*time.Second))

@@ -37,11 +37,22 @@ func TestAWaiterWakesByWatch(t *testing.T) {
 			e := onServer(t)
 			e.connect = connect
 			b := e.peer("b")
-			e.handOver(b, func() { time.Sleep(time.Second) })
+			var before int // Load can add to the reads that it makes on its way into the queue.
+			e.handOver(b, func() {
+				testenv.Eventually(t, "a watch", func() bool { return b.tap.Count("watch") > 0 })
+				before = b.tap.Count("get")
+				time.Sleep(time.Second)
+			})
 			equal(t, "watches", b.tap.Count("watch"), 1)
-			equal(t, "reads", b.tap.Count("get"), 1)
+			equal(t, "reads while it watched", b.tap.Count("get")-before, 0)
 		})
 	}
+	inMemory(t, func(e *env) {
+		b := e.peer("b")
+		e.handOver(b, func() { time.Sleep(time.Second) })
+		equal(e.T, "watches", b.tap.Count("watch"), 1)
+		equal(e.T, "reads", b.tap.Count("get"), 1)
+	})
 }
 
 // handOver has next wait for the lock, runs meanwhile, releases, and checks that next gets it.
@@ -103,7 +114,7 @@ func TestAWaiterOutlivesABrokenWatch(t *testing.T) {
 				return c.Send()
 			})
 			e.handOver(b, func() {})
-			equal(t, "it read again", b.tap.Count("get") > 1, true)
+			above(t, "reads", b.tap.Count("get"), 1)
 		})
 	}
 }

@@ -68,7 +68,7 @@ func (c *contender) successor(ctx context.Context) record.Hold {
 // try asks once, and is refused if decide says to wait.
 func (c *contender) try(ctx context.Context, decide func(record.Reading) (queue.Step, error)) (Grant, error) {
 	policy := txn.Brief()
-	policy.Timeout = c.timeout()
+	policy.Timeout = txn.TimeoutWithin(c.req.Hold.Validity())
 	err := c.run(ctx, policy, func(v txn.View, _ txn.Facts) (queue.Step, error) { return decide(v.Reading) })
 	if errors.Is(err, errKeptOut) {
 		err = c.req.Refuse(*c.blocker)
@@ -78,7 +78,7 @@ func (c *contender) try(ctx context.Context, decide func(record.Reading) (queue.
 
 // wait goes on until it has a Grant, meets an error that will last, or ctx ends.
 func (c *contender) wait(ctx context.Context) (Grant, error) {
-	policy := txn.Policy{Timeout: c.timeout(), Stagger: true}
+	policy := txn.Policy{Timeout: txn.TimeoutWithin(c.req.Hold.Validity()), Stagger: true}
 	if c.view.Source == txn.Written && c.view.Grants(c.req.Hold) {
 		return c.finish(ctx, policy, nil) // The goroutine before it has handed over.
 	}
@@ -113,12 +113,8 @@ func (c *contender) wait(ctx context.Context) (Grant, error) {
 	return c.finish(ctx, policy, ctx.Err())
 }
 
-func (c *contender) timeout() time.Duration {
-	return min(max(c.req.Hold.Validity(), time.Second), txn.RequestTimeout)
-}
-
 func (c *contender) decideInLine(v txn.View, facts txn.Facts) (step queue.Step, err error) {
-	c.waiter, step, err = c.waiter.Next(v.Reading, facts.Races, c.chance.Int())
+	c.waiter, step, err = c.waiter.Next(v.Reading, queue.Load{Races: facts.Races, ReadTook: facts.ReadTook}, c.chance.Int())
 	return step, err
 }
 

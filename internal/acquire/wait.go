@@ -37,6 +37,9 @@ func (l *listener) await(ctx context.Context, v txn.View, w queue.Waiter, step q
 		case <-ctx.Done():
 			return v, nil
 		case <-turn.C:
+			if step.Outside {
+				return v.Stale(), nil // It has had no news, and a crowd's failed writes cost more than its reads.
+			}
 			return v, nil
 		case <-read.C:
 			if watch == queue.Unproven && l.feed.Heard() {

@@ -18,6 +18,11 @@ const (
 	// racesBeforeJoining is how many races a waiter loses before it queues even for a Lease that looks free.
 	// One that is far from the server would otherwise never find it free for long enough.
 	racesBeforeJoining = 2
+	// slowRead is how long a read may take before a newcomer takes the server for swamped, and stays out of the
+	// queue for now. The server starts a patch over whenever another lands first, so under such load a few dozen
+	// joins keep the holder's release from landing for seconds. The limit grows fourfold each time that a waiter
+	// stays out, so a server that is always slow only delays it.
+	slowRead = 300 * time.Millisecond
 
 	// formerEntryLife is how long an entry of format 1, which is never refreshed, holds shares back.
 	formerEntryLife = time.Minute
@@ -41,7 +46,7 @@ type Step struct {
 	// The rest is set unless the Action is Take.
 	Blocker record.Blocker // its Left is the time until the caller's turn, should nothing change
 	Ahead   []record.Entry
-	Outside bool          // the queue has no room for the caller
+	Outside bool          // the caller stays out of the queue, which is full or swamped
 	Wake    time.Duration // when to decide again, should nothing change
 }
 
@@ -55,6 +60,7 @@ type Waiter struct {
 	ticket int64 // zero until it has a place in line
 	joined bool  // it has seen its own entry
 	passed bool  // it has missed its turn, and had that entry dropped
+	yields int   // how often it has stayed out of the queue to spare the server
 
 	// The reply to its last join, which showed that it did not hold yet, and when that join was sent.
 	joinReply record.Record
@@ -91,15 +97,25 @@ func TakeTurn(r record.Reading, h record.Hold) (Step, error) {
 	return Waiter{Hold: h}.takeOrWait(r, r.Queue(), nil)
 }
 
-// Next decides for a waiter that has lost this many races since it last slept. pick is a random number.
-func (w Waiter) Next(r record.Reading, races, pick int) (Waiter, Step, error) {
+// Load is what a waiter has met since it last slept.
+type Load struct {
+	Races    int           // how many it has lost
+	ReadTook time.Duration // zero if it has not read
+}
+
+// Next decides for a waiter. pick is a random number.
+func (w Waiter) Next(r record.Reading, load Load, pick int) (Waiter, Step, error) {
 	q := r.Queue()
 	own, queued := q.Find(w.Hold.Holder)
 	w.passed, w.joined = w.passed || w.joined && !queued, w.joined || queued
 	step, err := w.takeOrWait(r, q, q.Ahead(record.Entry{Ticket: w.ticket, Holder: w.Hold.Holder}))
-	room := q.Room() > 0 && (races == 0 || w.joined || q.Room() >= roomAfterRace)
+	contended := step.Action != Take || load.Races > 0 || w.yields > 0
+	room := q.Room() > 0 && (load.Races == 0 || w.joined || q.Room() >= roomAfterRace)
 	switch {
-	case err != nil, !q.Open(), step.Action == Take && (queued || !room || races < racesBeforeJoining):
+	case err == nil && q.Open() && contended && !w.joined && load.ReadTook > slowRead<<(2*w.yields):
+		w.yields++
+		step = Step{Blocker: step.Blocker, Outside: true, Wake: record.Forever}
+	case err != nil, !q.Open(), step.Action == Take && (queued || !room || load.Races < racesBeforeJoining):
 	case queued:
 		w.Slot = own.Slot
 		if !r.Shared() {

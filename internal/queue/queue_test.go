@@ -97,8 +97,43 @@ func TestANewcomersStep(t *testing.T) {
 		if c.patience > 0 {
 			w.Patience = c.patience
 		}
-		if _, step, err := w.Next(c.state.reading(), c.races, 0); err != nil || describe(step) != c.want {
+		if _, step, err := w.Next(c.state.reading(), queue.Load{Races: c.races}, 0); err != nil || describe(step) != c.want {
 			t.Errorf("%s: got %q and %v, want %q", c.name, describe(step), err, c.want)
+		}
+	}
+}
+
+func TestANewcomerSparesASwampedServer(t *testing.T) {
+	held := state{holder: "a_1"}
+	for _, c := range []struct {
+		name  string
+		state state
+		races int
+		reads []time.Duration
+		want  string
+	}{
+		{"a quick read", held, 0, []time.Duration{300 * ms}, "join"},
+		{"a slow read, then a quick one", held, 0, []time.Duration{time.Second, ms}, "outside join"},
+		{"a server that is always slow", held, 0, []time.Duration{2 * time.Second, 2 * time.Second, 2 * time.Second}, "outside outside join"},
+		{"nobody else wants the Lease", state{}, 0, []time.Duration{time.Second}, "take"},
+		{"it has lost a race for a free Lease", state{}, 1, []time.Duration{time.Second, ms}, "outside take"},
+		{"it is in line already", state{holder: "a_1", entries: []string{hold(0).Holder}}, 1, []time.Duration{time.Second}, "wait"},
+	} {
+		w := queue.Waiter{Hold: hold(0), Arrived: now, Patience: record.Forever}
+		var got []string
+		for _, took := range c.reads {
+			next, step, err := w.Next(c.state.reading(), queue.Load{Races: c.races, ReadTook: took}, 0)
+			if err != nil {
+				t.Fatalf("%s: %v", c.name, err)
+			}
+			action, _, _ := strings.Cut(describe(step), " ")
+			if step.Outside && step.Write == nil {
+				action = "outside"
+			}
+			w, got = next, append(got, action)
+		}
+		if got := strings.Join(got, " "); got != c.want {
+			t.Errorf("%s: got %q, want %q", c.name, got, c.want)
 		}
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"time"
 
-	"github.com/leaselock/leaselock/internal/chance"
 	"github.com/leaselock/leaselock/internal/queue"
 	"github.com/leaselock/leaselock/internal/record"
 	"github.com/leaselock/leaselock/internal/txn"
@@ -14,10 +13,6 @@ import (
 const (
 	minReleaseTime = 3 * time.Second
 	maxReleaseTime = 30 * time.Second
-
-	// The releases of more than manyShares shares are spread out in time.
-	manyShares     = 16
-	spreadPerShare = 30 * time.Millisecond
 
 	// After this many lost races a release stops trying to hand over, and then to tidy the metadata.
 	racesToHandOver = 2
@@ -36,10 +31,7 @@ func (s *Session) Release(ctx context.Context, local *record.Hold, keep bool) (t
 	last, lost := s.last, !errors.Is(s.ended, ErrStopped)
 	s.mu.Unlock()
 
-	// The server starts a patch over whenever another lands first, so n releases at once cost it n² tries.
-	if crowd := len(last.Holdings) - manyShares; crowd > 0 {
-		txn.Sleep(ctx, chance.From(ctx).UpTo(time.Duration(crowd)*spreadPerShare))
-	}
+	txn.Sleep(ctx, s.paceAt(last).untilRelease())
 	policy := txn.Policy{
 		Timeout: min(limit, txn.RequestTimeout), Persistent: true,
 		Hedge: func() time.Duration { return min(limit/6, maxHedge) },

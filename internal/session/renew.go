@@ -8,25 +8,10 @@ import (
 
 	"github.com/go-logr/logr"
 
-	"github.com/leaselock/leaselock/internal/chance"
 	"github.com/leaselock/leaselock/internal/record"
 	"github.com/leaselock/leaselock/internal/store"
 	"github.com/leaselock/leaselock/internal/txn"
 )
-
-const (
-	minHedge = 300 * time.Millisecond
-	maxHedge = 5 * time.Second
-)
-
-// hedge returns how long a renewal may go unanswered before another is sent. They come closer together as
-// the deadline nears, so that one falls just after the end of any outage that the hold can survive.
-func (s *Session) hedge() time.Duration {
-	return min(max((s.cfg.Hold.Validity()-s.SinceRenewal())/4, minHedge), maxHedge)
-}
-
-// crowded reports a Lease with so many shares that their writes get in each other's way.
-func crowded(v txn.View) bool { return len(v.Holdings) > manyShares }
 
 // quiet keeps client-go from logging an error for each request that is cut short, as a renewal is by a release,
 // and a slow request by the one that overtakes it.
@@ -39,15 +24,11 @@ func (s *Session) keepAlive() {
 	if err == nil {
 		return
 	}
-	pause := s.hedge() / 2
 	_ = s.update(func() error {
-		if crowded(s.last) {
-			pause = chance.From(s.alive).UpTo(2 * pause)
-		}
 		if panicked := (*store.Panic)(nil); errors.As(err, &panicked) {
 			return err // There is no caller to raise it in yet.
 		}
-		s.renewal.Reset(pause)
+		s.renewal.Reset(s.paceAt(s.last).untilRetry(time.Since(s.last.Sent)))
 		return nil
 	})
 }
@@ -71,15 +52,8 @@ func (s *Session) Renew(ctx context.Context) error {
 	if err := s.update(func() error { last = s.last; return nil }); err != nil {
 		return err
 	}
-	policy := txn.Policy{
-		Timeout: min(max(s.cfg.Hold.Validity(), time.Second), txn.RequestTimeout),
-		Hedge:   s.hedge,
-		OnFault: s.noteFault,
-	}
-	if crowded(last) {
-		// A slow renewal is then in the way of the others, and a second would be too. Give it up, and come back.
-		policy.Timeout, policy.Hedge = min(max(s.cfg.Hold.Validity()/10, time.Second), txn.RequestTimeout), nil
-	}
+	policy := s.paceAt(last).renewalPolicy(s.SinceRenewal)
+	policy.OnFault = s.noteFault
 	res, err := s.cfg.Lease.Run(ctx, policy, last.Hint(), s.decideRenewal)
 	if ended := s.update(func() error {
 		if errors.Is(err, ErrTaken) || errors.Is(err, txn.ErrAltered) {

@@ -9,7 +9,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/leaselock/leaselock/internal/chance"
 	"github.com/leaselock/leaselock/internal/record"
 	"github.com/leaselock/leaselock/internal/txn"
 )
@@ -141,14 +140,7 @@ func (s *Session) scheduleLocked() {
 	left, _ := s.leftLocked()
 	s.deadline = reset(s.deadline, left, func() { _ = s.Err() })
 	if s.cfg.KeepAlive {
-		// The jitter spreads out the renewals of holds that began together. It is narrow, so that well over
-		// half of the validity is always left for an outage.
-		third := s.cfg.Hold.Validity() / 3
-		due := third - third/10 + chance.From(s.alive).UpTo(third/5)
-		if crowded(s.last) {
-			due = third + chance.From(s.alive).UpTo(third) // Fewer writes, and further apart.
-		}
-		s.renewal = reset(s.renewal, due-time.Since(s.last.Sent), s.keepAlive)
+		s.renewal = reset(s.renewal, s.paceAt(s.last).untilRenewal()-time.Since(s.last.Sent), s.keepAlive)
 	}
 }
 

@@ -50,6 +50,9 @@ func Brief() Policy {
 	return Policy{Timeout: RequestTimeout, Hedge: func() time.Duration { return RequestTimeout * 3 / 5 }}
 }
 
+// TimeoutWithin returns the limit on one request for a caller that has d, such as a hold's validity.
+func TimeoutWithin(d time.Duration) time.Duration { return min(max(d, time.Second), RequestTimeout) }
+
 // A retrier paces and bounds the retries of one Run. Its after methods return nil if the Run should go on.
 type retrier struct {
 	Policy

@@ -56,10 +56,12 @@ func (v View) Stale() View {
 	return v
 }
 
-// Facts is what a Run has learned from its failed writes.
+// Facts is what a Run has learned from its requests.
 type Facts struct {
 	Unsure bool // a write may have landed, though it did not succeed
 	Races  int  // how many writes found their condition false
+
+	ReadTook time.Duration // by the last read, with its retries
 }
 
 // A Decision looks at a Lease and returns the write to try, or else nil and the caller's answer.
@@ -179,11 +181,12 @@ func (r *run) askTime(ctx context.Context, w *record.Write) error {
 }
 
 func (r *run) read(ctx context.Context) error {
+	began := time.Now()
 	fresh, err := fetch(ctx, r.retry, func(ctx context.Context) (record.Record, error) {
 		return r.lease.Store.Get(ctx, r.lease.Key)
 	})
 	if err == nil {
-		r.View = r.lease.Observe(fresh, r.View)
+		r.View, r.ReadTook = r.lease.Observe(fresh, r.View), time.Since(began)
 	}
 	return err
 }
