@@ -55,11 +55,11 @@ func TestClaimOnTenReconcilesAndUnclaimOnce(t *testing.T) {
 		spec := e.lease().Spec
 		equal(e.T, "holder", *spec.HolderIdentity, "remediation")
 		equal(e.T, "transitions", *spec.LeaseTransitions, 0)
-		equal(e.T, "acquireTime is renewTime", spec.AcquireTime.Equal(spec.RenewTime), true)
+		sameTime(e.T, "acquireTime", spec.AcquireTime.Time, spec.RenewTime.Time)
 		last := first
 		for range 10 {
 			next := e.peer("a").claim("remediation", anHour) // A new Client each time, as after a restart.
-			equal(e.T, "acquireTime is kept", next.Acquired.Equal(first.Acquired), true)
+			sameTime(e.T, "acquireTime", next.Acquired, first.Acquired)
 			equal(e.T, "renewTime rises", next.Renewed.After(last.Renewed), true)
 			last = next
 		}
@@ -183,7 +183,9 @@ func TestStatus(t *testing.T) {
 		a.claim("a", leaselock.WithTTL(time.Minute), leaselock.WithLabels(map[string]string{"k": "v"}))
 		time.Sleep(20 * time.Second)
 		s = a.inspect()
-		equal(e.T, "times", s.Acquired.Equal(start) && s.Renewed.Equal(start) && s.Expires.Equal(start.Add(time.Minute)), true)
+		sameTime(e.T, "Acquired", s.Acquired, start)
+		sameTime(e.T, "Renewed", s.Renewed, start)
+		sameTime(e.T, "Expires", s.Expires, start.Add(time.Minute))
 		equal(e.T, "RenewAfter", s.RenewAfter, 20*time.Second)
 		equal(e.T, "label", s.Labels["k"], "v")
 		equal(e.T, "Expired", s.Expired, false)
@@ -299,7 +301,8 @@ func TestMedik8sReadsOurLeases(t *testing.T) {
 		a := e.peer("a")
 		for _, term := range []leaselock.Option{anHour, leaselock.WithoutExpiry()} {
 			s := a.claim("node-maintenance", term, leaselock.WithOwnerReference(node))
-			equal(e.T, "owners", len(s.OwnerReferences) == 1 && s.OwnerReferences[0] == node, true)
+			equal(e.T, "owners", len(s.OwnerReferences), 1)
+			equal(e.T, "owner", s.OwnerReferences[0], node)
 			equal(e.T, "live", liveToMedik8s(e.lease().Spec), true)
 			must(e.T, a.unclaim("node-maintenance"))
 			equal(e.T, "live once free", liveToMedik8s(e.lease().Spec), false)
@@ -350,14 +353,16 @@ func TestMedik8sLeasesOfOurOwn(t *testing.T) {
 			e.plant(spec)
 			must(e.T, e.peer("a").extend("nhc", needed...))
 			spec = e.lease().Spec
-			equal(e.T, name+" is repaired", liveToMedik8s(spec) && spec.AcquireTime != nil && *spec.LeaseDurationSeconds <= 3600, true)
+			if !liveToMedik8s(spec) || spec.AcquireTime == nil || *spec.LeaseDurationSeconds > 3600 {
+				e.Fatalf("%s is not repaired: %v", name, &spec)
+			}
 		}
 
 		soon, planted := e.at("ends-too-soon"), heldSpec("nhc", time.Hour, 55*time.Minute)
 		soon.plant(planted)
 		must(e.T, soon.peer("a").extend("nhc", needed...))
 		equal(e.T, "duration", *soon.lease().Spec.LeaseDurationSeconds, 600)
-		equal(e.T, "acquireTime is kept", soon.lease().Spec.AcquireTime.Equal(planted.AcquireTime), true)
+		sameTime(e.T, "acquireTime", soon.lease().Spec.AcquireTime.Time, planted.AcquireTime.Time)
 
 		e.plant(heldSpec("nhc", time.Hour, 45*time.Minute))
 		a := e.peer("a")

@@ -143,7 +143,7 @@ func TestDeletingOnAFakeKeepsExclusion(t *testing.T) {
 					}
 				}
 			})
-			equal(t, "anyone entered", s.entries.Load() > 0, true)
+			above(t, "entries", s.entries.Load(), 0)
 		})
 	}
 }

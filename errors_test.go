@@ -140,7 +140,7 @@ func TestTransientFaultsAreRetried(t *testing.T) {
 				a.tap.Once(verb, fault)
 				next, err := l.TryAcquire(e.Context())
 				must(t, err)
-				equal(t, "the token rose", token(next) > token(held), true)
+				above(t, "the next token", token(next), token(held))
 				a.tap.Once("patch", fault)
 				must(t, l.Release(next))
 				equal(t, "holder", e.holder(), "")

@@ -105,7 +105,7 @@ func TestAnyStoredSpecIsHandled(t *testing.T) {
 			endless := ptr.Deref(spec.LeaseDurationSeconds, math.MaxInt32) == math.MaxInt32
 			switch {
 			case err == nil && (free || !endless && e.plane == nil):
-				equal(e.T, "token is positive", token(held) > 0, true)
+				above(e.T, "token", token(held), 0)
 				must(e.T, l.Release(held))
 			case free || err == nil:
 				e.Fatalf("TryAcquire of %v: %v", &spec, err)

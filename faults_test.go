@@ -276,7 +276,7 @@ func TestKeepAliveNoticesADeletedLease(t *testing.T) {
 	e.remove()
 	e.lost(held)
 	equal(t, "Lease", e.lease(), nil)
-	equal(t, "the token rose", token(e.acquire(e.Context(), e.peer("b").lock())) > token(held), true)
+	above(t, "the next token", token(e.acquire(e.Context(), e.peer("b").lock())), token(held))
 }
 
 func TestAClaimEndsWithItsContextWhenRequestsHang(t *testing.T) {
@@ -297,7 +297,7 @@ func TestASlowGrantIsRenewedBeforeItIsHandedOver(t *testing.T) {
 	})
 	e.acquire(e.Context(), a.lock(leaselock.WithTTL(6*time.Second), leaselock.WithoutKeepAlive()))
 	spec := e.lease().Spec
-	equal(t, "renewed", spec.RenewTime.Sub(spec.AcquireTime.Time) > 2*time.Second, true)
+	above(t, "time from the grant to the last renewal", spec.RenewTime.Sub(spec.AcquireTime.Time), 2*time.Second)
 }
 
 func TestClaimsMeetPermanentErrorsAtOnce(t *testing.T) {

@@ -78,7 +78,9 @@ func TestSharingALeaseWithWebmesh(t *testing.T) {
 	seen, _, err := old.Get(ctx)
 	must(t, err)
 	live := time.Now().Before(seen.RenewTime.Add(time.Duration(seen.LeaseDurationSeconds) * time.Second))
-	equal(t, "webmesh sees another's live hold", live && seen.HolderIdentity != "" && seen.HolderIdentity != "node", true)
+	if !live || seen.HolderIdentity == "" || seen.HolderIdentity == "node" {
+		t.Fatalf("webmesh sees the holder %q, live: %v; want another's live hold", seen.HolderIdentity, live)
+	}
 	must(t, l.Release(ctx))
 
 	// It takes the Lease, and our annotations stay on it.

@@ -17,7 +17,7 @@ func TestLossIsSignalledBeforeAnotherHolds(t *testing.T) {
 		a.tap.Set(e.hang)
 		next := e.acquire(e.Context(), e.peer("b").lock())
 		wantErr(e.T, context.Cause(held), leaselock.ErrLost)
-		equal(e.T, "the token rose", token(next) > token(held), true)
+		above(e.T, "the next token", token(next), token(held))
 		wantErr(e.T, l.Release(held), leaselock.ErrLost)
 	})
 }
@@ -100,7 +100,7 @@ func TestMaxHoldEndsTheHoldAndItsRenewal(t *testing.T) {
 		start := time.Now()
 		held := e.acquire(e.Context(), l)
 		e.lost(held)
-		equal(e.T, "it lasted to its limit", time.Since(start) >= 2500*time.Millisecond, true)
+		above(e.T, "the time that it lasted", time.Since(start), 2500*time.Millisecond-1)
 		wantErr(e.T, context.Cause(held), leaselock.ErrOverdue)
 		e.acquire(e.Context(), e.peer("b").lock())
 		wantErr(e.T, l.Release(held), leaselock.ErrLost, leaselock.ErrOverdue)

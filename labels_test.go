@@ -49,7 +49,8 @@ func TestSoftLeasesOverTime(t *testing.T) {
 		time.Sleep(2 * time.Minute)
 		obtain(a, true, "a", 40*time.Minute)
 		holder, expires := b.Holder(labels)
-		equal(t, "holder and expiry", holder == "a" && time.Until(expires) == 40*time.Minute, true)
+		equal(t, "holder", holder, "a")
+		equal(t, "time left", time.Until(expires), 40*time.Minute)
 
 		time.Sleep(40 * time.Minute)
 		wantErr(t, a.SoftRelease(labels), leaselock.ErrNotHeld)
@@ -93,7 +94,9 @@ func TestSavedLeases(t *testing.T) {
 		wantHeld(e.T, b.Release(ctx, store), "a")
 
 		must(e.T, a.Release(ctx, store))
-		equal(e.T, "only the expiry is left", len(stored()) == 1 && stored()[expiryLabel] != "", true)
+		if left := stored(); len(left) != 1 || left[expiryLabel] == "" {
+			e.Fatalf("labels = %v, want only the expiry", left)
+		}
 		// Much time is left on that expiry, and still the next holder must write its name.
 		_, err = b.Obtain(ctx, store)
 		must(e.T, err)
@@ -110,7 +113,8 @@ func TestSavedLeasesByStoredExpiry(t *testing.T) {
 			_, version, err := store.Labels(e.Context())
 			must(e.T, err)
 			swapped, err := store.SwapLabels(e.Context(), version, map[string]string{"team": "x", holderLabel: holder, expiryLabel: expiry})
-			equal(e.T, "swapped", swapped && err == nil, true)
+			must(e.T, err)
+			equal(e.T, "swapped", swapped, true)
 		}
 		for _, expired := range []string{"", "soon", unixIn(-time.Second)} {
 			save("a", expired)

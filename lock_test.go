@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net/http"
-	"regexp"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -84,10 +83,10 @@ func TestTheRecordIsAnOrdinaryLease(t *testing.T) {
 			held := e.acquire(e.Context(), l)
 			spec := e.lease().Spec
 			holders = append(holders, *spec.HolderIdentity)
-			equal(e.T, "holder is <identity>_<id>", regexp.MustCompile(`^a_[0-9a-f]{16}$`).MatchString(holders[i]), true)
+			matches(e.T, "holder", holders[i], `^a_[0-9a-f]{16}$`)
 			equal(e.T, "duration", *spec.LeaseDurationSeconds, 15)
 			equal(e.T, "transitions", *spec.LeaseTransitions, i)
-			equal(e.T, "acquireTime is renewTime", spec.AcquireTime.Equal(spec.RenewTime), true)
+			sameTime(e.T, "acquireTime", spec.AcquireTime.Time, spec.RenewTime.Time)
 			must(e.T, l.Release(held))
 			if spec = e.lease().Spec; spec.HolderIdentity != nil || spec.AcquireTime != nil || spec.RenewTime != nil {
 				e.Fatalf("a free Lease has the spec %v", &spec)
@@ -117,7 +116,7 @@ func TestDoReturnsTheErrorAndReleasesOnPanic(t *testing.T) {
 		l, boom := e.peer("a").lock(), errors.New("boom")
 		equal(e.T, "error", leaselock.Do(e.Context(), l, func(context.Context) error { return boom }), boom)
 		defer func() {
-			equal(e.T, "the panic came through", recover() == "boom", true)
+			equal[any](e.T, "the panic", recover(), "boom")
 			equal(e.T, "holder", e.holder(), "")
 		}()
 		_ = leaselock.Do(e.Context(), l, func(context.Context) error { panic("boom") })

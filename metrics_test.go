@@ -91,7 +91,7 @@ func TestMetricsOfFailures(t *testing.T) {
 	equal(t, "errors", got["acquisitions_total lock error"], 1)
 	equal(t, "holds taken", got["losses_total taken"], 1)
 	equal(t, "holds expired", got["losses_total expired"], 1)
-	equal(t, "renewals failed", got["renewal_failures_total"] > 0, true)
+	above(t, "failed renewals", got["renewal_failures_total"], 0)
 }
 
 func TestSeriesAreFixedAndDocumented(t *testing.T) {

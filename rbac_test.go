@@ -105,7 +105,7 @@ func TestEachFeatureNeedsExactlyItsDocumentedVerbs(t *testing.T) {
 			user := e.peerAs(e.plane.User(t, e.key.Namespace, testenv.LeaseRule(verbs...)), "user")
 			use(e, user)
 			for _, verb := range verbs {
-				equal(t, verb+" is used", user.tap.Count(verb) > 0, true)
+				above(t, "uses of "+verb, user.tap.Count(verb), 0)
 			}
 			others := slices.DeleteFunc([]string{"get", "list", "create", "update", "patch", "delete"}, func(v string) bool { return slices.Contains(verbs, v) })
 			equal(t, "requests with other verbs", user.tap.Count(others...), 0)

@@ -131,7 +131,7 @@ func TestReentryAndRenewMoveRenewTime(t *testing.T) {
 		must(e.T, l.Renew(held))
 		third := e.lease().Spec
 		equal(e.T, "renewTime rises", first.RenewTime.Before(second.RenewTime) && second.RenewTime.Before(third.RenewTime), true)
-		equal(e.T, "acquireTime is kept", first.AcquireTime.Equal(third.AcquireTime), true)
+		sameTime(e.T, "acquireTime", third.AcquireTime.Time, first.AcquireTime.Time)
 		equal(e.T, "depth", leaselock.Depth(held), 2)
 	})
 }

@@ -154,17 +154,21 @@ func (p *Place) asBlocker() record.Blocker {
 
 // enter counts p as inside, if the Client's own holders leave room.
 func (p *Place) enter(g Grant) (entered bool) {
-	own, _ := g.Find(p.req.Hold)
-	blocker := own.Blocking(p.req.Hold.TTL)
 	p.with(func(l *line) {
 		if entered = l.admits(p); entered {
-			l.inside, l.blocker = append(l.inside, p), &blocker
-			if l.front == p {
-				l.front = nil
-			}
+			l.letIn(p, g)
 		}
 	})
 	return entered
+}
+
+func (l *line) letIn(p *Place, g Grant) {
+	own, _ := g.Find(p.req.Hold)
+	blocker := own.Blocking(p.req.Hold.TTL)
+	l.inside, l.blocker = append(l.inside, p), &blocker
+	if l.front == p {
+		l.front = nil
+	}
 }
 
 // Cancel leaves the line, unless p has come to the front already. Then it reports false. It may be

@@ -46,11 +46,9 @@ func (p *Place) Replace(ctx context.Context, req Request) (*Place, Grant, error)
 		c.withdraw(ctx)
 		return nil, Grant{}, err
 	}
-	own, _ := g.Find(req.Hold)
-	blocker := own.Blocking(req.Hold.TTL)
 	p.with(func(l *line) {
 		p.leaveLocked(l)
-		l.inside, l.blocker = append(l.inside, heir), &blocker
+		l.letIn(heir, g)
 	})
 	return heir, g, nil
 }
