@@ -296,14 +296,14 @@ func TestANewcomerWritesNothingToASwampedServerYetIsNotKeptOut(t *testing.T) {
 		release, b := e.blocked(), e.peer("b")
 		b.tap.Set(func(c testenv.Call) (*http.Response, error) {
 			if c.Verb == "get" {
-				time.Sleep(time.Second)
+				time.Sleep(500 * time.Millisecond)
 			}
 			return c.Send()
 		})
 		waiter := e.start(e.Context(), b.lock())
-		time.Sleep(2 * time.Second)
+		time.Sleep(time.Second)
 		equal(e.T, "writes after one slow read", b.tap.Writes(), 0)
-		time.Sleep(1500 * time.Millisecond)
+		time.Sleep(time.Second)
 		equal(e.T, "waiters, though reads are as slow as ever", fmt.Sprint(e.peer("observer").inspect().Waiters), "[b]")
 		release()
 		e.granted(waiter)

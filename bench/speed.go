@@ -66,15 +66,22 @@ func (r *rig) once(ctx context.Context, l lock, all []contender, hold time.Durat
 }
 
 // arrive has n new contenders arrive at a new lock, several times over, taking turns between the locks.
-// It prints and returns each lock's median.
+// It prints and returns each lock's median. A failure of ours ends the work; a peer's is counted.
 func (r *rig) arrive(ctx context.Context, locks []lock, n, runs int, hold time.Duration) (map[string]result, error) {
-	results := map[string][]result{}
+	results, failures := map[string][]result{}, make([]atomic.Int32, len(locks))
 	for range runs {
-		for _, l := range locks {
+		for i, l := range locks {
 			var res result
 			all, err := l.contenders(ctx, r, n)
 			if err == nil {
-				res, err = r.once(ctx, l, all, hold)
+				res, err = r.play(l, all, hold, func(_ int, c contender, section func()) error {
+					err := c(ctx, section)
+					if err == nil || l.name == ours.name || ctx.Err() != nil {
+						return err
+					}
+					failures[i].Add(1)
+					return nil
+				})
 			}
 			r.hangUp()
 			if err != nil {
@@ -84,10 +91,11 @@ func (r *rig) arrive(ctx context.Context, locks []lock, n, runs int, hold time.D
 		}
 	}
 	medians := map[string]result{}
-	for _, l := range locks {
+	for i, l := range locks {
 		sorted := results[l.name]
 		medians[l.name] = median(sorted)
-		row(l.name, fmt.Sprintf("%4d: %s; runs of %.0f to %.0f ms", n, medians[l.name].describe(n), millis(sorted[0].took), millis(sorted[runs-1].took)))
+		row(l.name, fmt.Sprintf("%4d: %s; runs of %.0f to %.0f ms; %d failed in all",
+			n, medians[l.name].describe(n), millis(sorted[0].took), millis(sorted[runs-1].took), failures[i].Load()))
 	}
 	return medians, nil
 }

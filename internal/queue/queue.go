@@ -20,8 +20,8 @@ const (
 	racesBeforeJoining = 2
 	// slowRead is how long a read may take before a newcomer takes the server for swamped, and stays out of the
 	// queue for now. The server starts a patch over whenever another lands first, so under such load a few dozen
-	// joins keep the holder's release from landing for seconds. The limit grows fourfold each time that a waiter
-	// stays out, so a server that is always slow only delays it.
+	// joins keep the holder's release from landing for seconds. The limit doubles each time that a waiter stays
+	// out, so a server that is always slow only delays it.
 	slowRead = 300 * time.Millisecond
 
 	// formerEntryLife is how long an entry of format 1, which is never refreshed, holds shares back.
@@ -112,7 +112,7 @@ func (w Waiter) Next(r record.Reading, load Load, pick int) (Waiter, Step, error
 	contended := step.Action != Take || load.Races > 0 || w.yields > 0
 	room := q.Room() > 0 && (load.Races == 0 || w.joined || q.Room() >= roomAfterRace)
 	switch {
-	case err == nil && q.Open() && contended && !w.joined && load.ReadTook > slowRead<<(2*w.yields):
+	case err == nil && q.Open() && contended && !w.joined && load.ReadTook > slowRead<<w.yields:
 		w.yields++
 		step = Step{Blocker: step.Blocker, Outside: true, Wake: record.Forever}
 	case err != nil, !q.Open(), step.Action == Take && (queued || !room || load.Races < racesBeforeJoining):

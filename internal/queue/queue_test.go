@@ -114,7 +114,7 @@ func TestANewcomerSparesASwampedServer(t *testing.T) {
 	}{
 		{"a quick read", held, 0, []time.Duration{300 * ms}, "join"},
 		{"a slow read, then a quick one", held, 0, []time.Duration{time.Second, ms}, "outside join"},
-		{"a server that is always slow", held, 0, []time.Duration{2 * time.Second, 2 * time.Second, 2 * time.Second}, "outside outside join"},
+		{"a server that is always slow", held, 0, []time.Duration{time.Second, time.Second, time.Second}, "outside outside join"},
 		{"nobody else wants the Lease", state{}, 0, []time.Duration{time.Second}, "take"},
 		{"it has lost a race for a free Lease", state{}, 1, []time.Duration{time.Second, ms}, "outside take"},
 		{"it is in line already", state{holder: "a_1", entries: []string{hold(0).Holder}}, 1, []time.Duration{time.Second}, "wait"},
