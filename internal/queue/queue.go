@@ -18,11 +18,15 @@ const (
 	// racesBeforeJoining is how many races a waiter loses before it queues even for a Lease that looks free.
 	// One that is far from the server would otherwise never find it free for long enough.
 	racesBeforeJoining = 2
-	// slowRead is how long a read may take before a newcomer takes the server for swamped, and stays out of the
-	// queue for now. The server starts a patch over whenever another lands first, so under such load a few dozen
-	// joins keep the holder's release from landing for seconds. The limit doubles each time that a waiter stays
-	// out, so a server that is always slow only delays it.
+
+	// The server starts a patch over whenever another lands first, so a crowd's joins can keep the holder's
+	// release from landing for seconds. A slow read is the sign of such a crowd.
+	//
+	// slowRead is the time after which a newcomer stays out of the queue, and comes back later.
 	slowRead = 300 * time.Millisecond
+	// oneSlotRead, over the time that the read took, is how many slots a waiter picks from. Joins for one slot
+	// all end when the first lands, while joins for different ones keep starting each other over.
+	oneSlotRead = 500 * time.Millisecond
 
 	// formerEntryLife is how long an entry of format 1, which is never refreshed, holds shares back.
 	formerEntryLife = time.Minute
@@ -60,7 +64,7 @@ type Waiter struct {
 	ticket int64 // zero until it has a place in line
 	joined bool  // it has seen its own entry
 	passed bool  // it has missed its turn, and had that entry dropped
-	yields int   // how often it has stayed out of the queue to spare the server
+	yields int   // how often a slow read has kept it from trying
 
 	// The reply to its last join, which showed that it did not hold yet, and when that join was sent.
 	joinReply record.Record
@@ -103,17 +107,26 @@ type Load struct {
 	ReadTook time.Duration // zero if it has not read
 }
 
+// choices returns how many of the free slots to pick from.
+func (l Load) choices(free int) int {
+	if l.ReadTook <= 0 {
+		return free
+	}
+	return min(max(int(oneSlotRead/l.ReadTook), 1), free)
+}
+
 // Next decides for a waiter. pick is a random number.
 func (w Waiter) Next(r record.Reading, load Load, pick int) (Waiter, Step, error) {
 	q := r.Queue()
 	own, queued := q.Find(w.Hold.Holder)
 	w.passed, w.joined = w.passed || w.joined && !queued, w.joined || queued
 	step, err := w.takeOrWait(r, q, q.Ahead(record.Entry{Ticket: w.ticket, Holder: w.Hold.Holder}))
-	contended := step.Action != Take || load.Races > 0 || w.yields > 0
 	room := q.Room() > 0 && (load.Races == 0 || w.joined || q.Room() >= roomAfterRace)
 	switch {
-	case err == nil && q.Open() && contended && !w.joined && load.ReadTook > slowRead<<w.yields:
-		w.yields++
+	case err == nil && q.Open() && w.yieldsTo(load, step):
+		if load.Races == 0 {
+			w.yields++
+		}
 		step = Step{Blocker: step.Blocker, Outside: true, Wake: record.Forever}
 	case err != nil, !q.Open(), step.Action == Take && (queued || !room || load.Races < racesBeforeJoining):
 	case queued:
@@ -135,10 +148,23 @@ func (w Waiter) Next(r record.Reading, load Load, pick int) (Waiter, Step, error
 		if w.ticket == 0 {
 			w.ticket = q.NextTicket(r.Now.Stamp)
 		}
-		w.Slot = q.FreeSlot(w.Slot, pick%q.Room())
+		w.Slot = q.FreeSlot(w.Slot, pick%load.choices(q.Room()))
 		step.Action, step.Write = Join, q.Join(w.entry(r))
 	}
 	return w, step, err
+}
+
+// yieldsTo reports whether a newcomer should spare a swamped server the write of step.
+func (w Waiter) yieldsTo(load Load, step Step) bool {
+	switch {
+	case w.joined:
+		return false
+	case load.Races > 0:
+		return load.ReadTook > slowRead
+	case step.Action == Take && w.yields == 0:
+		return false // It has seen no sign of anyone else.
+	}
+	return load.ReadTook > slowRead<<w.yields // So a server that is always slow only delays it.
 }
 
 // MayBeQueued reports whether the waiter has ever tried to join, and kept its ticket.

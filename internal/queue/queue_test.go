@@ -115,6 +115,7 @@ func TestANewcomerSparesASwampedServer(t *testing.T) {
 		{"a quick read", held, 0, []time.Duration{300 * ms}, "join"},
 		{"a slow read, then a quick one", held, 0, []time.Duration{time.Second, ms}, "outside join"},
 		{"a server that is always slow", held, 0, []time.Duration{time.Second, time.Second, time.Second}, "outside outside join"},
+		{"it keeps losing races there", held, 1, []time.Duration{400 * ms, 400 * ms, 400 * ms}, "outside outside outside"},
 		{"nobody else wants the Lease", state{}, 0, []time.Duration{time.Second}, "take"},
 		{"it has lost a race for a free Lease", state{}, 1, []time.Duration{time.Second, ms}, "outside take"},
 		{"it is in line already", state{holder: "a_1", entries: []string{hold(0).Holder}}, 1, []time.Duration{time.Second}, "wait"},
@@ -134,6 +135,23 @@ func TestANewcomerSparesASwampedServer(t *testing.T) {
 		}
 		if got := strings.Join(got, " "); got != c.want {
 			t.Errorf("%s: got %q, want %q", c.name, got, c.want)
+		}
+	}
+}
+
+func TestTheSlowerTheServerTheFewerSlotsACrowdAimsAt(t *testing.T) {
+	for took, want := range map[time.Duration]int{0: record.Slots, 10 * ms: record.Slots, 100 * ms: 5, 300 * ms: 1} {
+		picked := map[int]bool{}
+		for pick := range 100 {
+			w := queue.Waiter{Hold: hold(0), Arrived: now, Patience: record.Forever, Slot: -1}
+			w, _, err := w.Next(state{holder: "a_1"}.reading(), queue.Load{ReadTook: took}, pick)
+			if err != nil {
+				t.Fatal(err)
+			}
+			picked[w.Slot] = true
+		}
+		if len(picked) != want {
+			t.Errorf("after a read of %v they pick from %d slots, want %d", took, len(picked), want)
 		}
 	}
 }
