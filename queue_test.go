@@ -310,6 +310,29 @@ func TestANewcomerWritesNothingToASwampedServerYetIsNotKeptOut(t *testing.T) {
 	})
 }
 
+func TestAFarWaiterGetsALockThatAlwaysLooksFree(t *testing.T) {
+	inMemory(t, func(e *env) {
+		e.blocked()()
+		far, near := e.peer("far"), e.peer("near").lock()
+		far.tap.Set(func(c testenv.Call) (*http.Response, error) {
+			resp, err := c.Send()
+			if c.Verb == "get" {
+				time.Sleep(400 * time.Millisecond)
+			}
+			return resp, err
+		})
+		waiter, start := e.start(e.Context(), far.lock()), time.Now()
+		for e.holder() == "" && time.Since(start) < time.Minute {
+			time.Sleep(100 * time.Millisecond)
+			if held, err := near.TryAcquire(e.Context()); err == nil {
+				must(e.T, near.Release(held))
+			}
+		}
+		between(e.T, "its wait", time.Since(start), time.Second, 15*time.Second)
+		e.granted(waiter)
+	})
+}
+
 // Each of a crowd would otherwise try to pass the same queue, by a view that is seconds old.
 func TestAWaiterOutsideTheQueueReadsBeforeItWrites(t *testing.T) {
 	inMemory(t, func(e *env) {

@@ -64,7 +64,9 @@ type Waiter struct {
 	ticket int64 // zero until it has a place in line
 	joined bool  // it has seen its own entry
 	passed bool  // it has missed its turn, and had that entry dropped
-	yields int   // how often a slow read has kept it from trying
+
+	yields    int // how often a slow read alone has kept it from trying
+	racesLost int // before it stayed out for a slow read
 
 	// The reply to its last join, which showed that it did not hold yet, and when that join was sent.
 	joinReply record.Record
@@ -124,11 +126,11 @@ func (w Waiter) Next(r record.Reading, load Load, pick int) (Waiter, Step, error
 	room := q.Room() > 0 && (load.Races == 0 || w.joined || q.Room() >= roomAfterRace)
 	switch {
 	case err == nil && q.Open() && w.yieldsTo(load, step):
-		if load.Races == 0 {
+		if w.racesLost += load.Races; load.Races == 0 {
 			w.yields++
 		}
 		step = Step{Blocker: step.Blocker, Outside: true, Wake: record.Forever}
-	case err != nil, !q.Open(), step.Action == Take && (queued || !room || load.Races < racesBeforeJoining):
+	case err != nil, !q.Open(), step.Action == Take && (queued || !room || w.racesLost+load.Races < racesBeforeJoining):
 	case queued:
 		w.Slot = own.Slot
 		if !r.Shared() {

@@ -117,7 +117,8 @@ func TestANewcomerSparesASwampedServer(t *testing.T) {
 		{"a server that is always slow", held, 0, []time.Duration{time.Second, time.Second, time.Second}, "outside outside join"},
 		{"it keeps losing races there", held, 1, []time.Duration{400 * ms, 400 * ms, 400 * ms}, "outside outside outside"},
 		{"nobody else wants the Lease", state{}, 0, []time.Duration{time.Second}, "take"},
-		{"it has lost a race for a free Lease", state{}, 1, []time.Duration{time.Second, ms}, "outside take"},
+		{"it has lost a race for a free Lease", state{}, 1, []time.Duration{time.Second}, "outside"},
+		{"it has lost too many, between its pauses", state{}, 1, []time.Duration{time.Second, time.Second, ms}, "outside outside join"},
 		{"it is in line already", state{holder: "a_1", entries: []string{hold(0).Holder}}, 1, []time.Duration{time.Second}, "wait"},
 	} {
 		w := queue.Waiter{Hold: hold(0), Arrived: now, Patience: record.Forever}
