@@ -218,7 +218,6 @@ func (j *job) supervise(held context.Context, cmd *exec.Cmd) error {
 			signalGroup(cmd, sig)
 		case <-lost:
 			terminateGroup(cmd)
-			// The library tells of a loss min(TTL/3, 5 s) before the Lease can expire. The command gets half of that.
 			lost, kill = nil, time.After(min(j.ttl/3, 5*time.Second)/2)
 		case <-kill:
 			signalGroup(cmd, os.Kill)
