@@ -103,16 +103,7 @@ func joinReleased(_ context.Context, r *rig, key types.NamespacedName, id string
 		return nil, err
 	}
 	l, err := c.NewLock(key)
-	return func(ctx context.Context, section func()) error {
-		entered := false
-		err := under(l)(ctx, func() { entered = true; section() })
-		if entered && err != nil {
-			// On an overloaded server its Release gives up. The others then wait for the TTL, which is in its time.
-			row("the last release", "a Release failed")
-			return nil
-		}
-		return err
-	}, err
+	return under(l), err
 }
 
 func under(l leaselock.Locker) contender {

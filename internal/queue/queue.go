@@ -24,8 +24,9 @@ const (
 	//
 	// slowRead is the time after which a newcomer stays out of the queue, and comes back later.
 	slowRead = 300 * time.Millisecond
-	// oneSlotRead, over the time that the read took, is how many slots a waiter picks from. Joins for one slot
-	// all end when the first lands, while joins for different ones keep starting each other over.
+	// After a read slower than quickRead, a waiter picks from only oneSlotRead/took slots. Joins for one slot all
+	// end when the first lands, while joins for different ones keep starting each other over.
+	quickRead   = 100 * time.Millisecond
 	oneSlotRead = 500 * time.Millisecond
 
 	// formerEntryLife is how long an entry of format 1, which is never refreshed, holds shares back.
@@ -111,7 +112,7 @@ type Load struct {
 
 // choices returns how many of the free slots to pick from.
 func (l Load) choices(free int) int {
-	if l.ReadTook <= 0 {
+	if l.ReadTook <= quickRead {
 		return free
 	}
 	return min(max(int(oneSlotRead/l.ReadTook), 1), free)

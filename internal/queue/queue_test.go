@@ -141,7 +141,7 @@ func TestANewcomerSparesASwampedServer(t *testing.T) {
 }
 
 func TestTheSlowerTheServerTheFewerSlotsACrowdAimsAt(t *testing.T) {
-	for took, want := range map[time.Duration]int{0: record.Slots, 10 * ms: record.Slots, 100 * ms: 5, 300 * ms: 1} {
+	for took, want := range map[time.Duration]int{0: record.Slots, 100 * ms: record.Slots, 125 * ms: 4, 300 * ms: 1} {
 		picked := map[int]bool{}
 		for pick := range 100 {
 			w := queue.Waiter{Hold: hold(0), Arrived: now, Patience: record.Forever, Slot: -1}
