@@ -76,7 +76,7 @@ func OnLoopback(server *envtest.APIServer) {
 // have process groups of their own, so they would outlive a panic or a test's time-out.
 func (p *Plane) startReaper() error {
 	p.reaper = exec.CommandContext(context.Background(), "sh", "-c",
-		`trap '' INT TERM HUP; read -r _; pkill -KILL -f "$PLANE_ARGS"; rm -rf "$PLANE_DIR"`)
+		`trap '' INT TERM HUP; read -r _; pkill -KILL -f -- "$PLANE_ARGS"; rm -rf "$PLANE_DIR"`)
 	p.reaper.Env = append(os.Environ(), "PLANE_DIR="+p.dir, "PLANE_ARGS=-dir="+regexp.QuoteMeta(p.dir)+"[/ ]")
 	var err error
 	if p.leash, err = p.reaper.StdinPipe(); err != nil {
