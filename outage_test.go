@@ -72,9 +72,11 @@ func TestAHoldSurvivesWritesThatTakeFourSeconds(t *testing.T) {
 			})
 		})
 	}
+	// Those figures leave 2 s to spare, which load on a real server can use up. So there both are larger: a
+	// write still takes over a third of the time that the hold counts on, which is 18 s.
 	e := onServer(t)
-	e.webhook(func(_, _ *coordinationv1.Lease) { time.Sleep(4 * time.Second) })
-	test(e, e.peer("a"), 13*time.Second)
+	e.webhook(func(_, _ *coordinationv1.Lease) { time.Sleep(6200 * time.Millisecond) })
+	test(e, e.peer("a", leaselock.WithTTL(23*time.Second)), 19*time.Second)
 }
 
 func TestAHoldSurvivesFiveSecondsOfAnyOutage(t *testing.T) {
