@@ -115,7 +115,7 @@ func (c *Client) newLock(at site, key types.NamespacedName, limit int, opts []Op
 // hold is renewed until Release.
 //
 // Waiters are served in the order of their arrival, among the goroutines of one Client and among up to 32
-// Clients.
+// Clients. While the server is slow to answer, a Client joins that order late, and others may get ahead.
 //
 // If ctx already carries a hold on this key from the same Client, Acquire renews it and counts up. If the
 // renewal fails the count is unchanged, and a lost hold gives ErrLost. Any other context contends. An exclusive
