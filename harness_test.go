@@ -17,8 +17,10 @@ import (
 	"github.com/go-logr/logr"
 	"github.com/go-logr/logr/funcr"
 	coordinationv1 "k8s.io/api/coordination/v1"
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 	clientgofake "k8s.io/client-go/kubernetes/fake"
@@ -120,7 +122,10 @@ func eachConstructor(t *testing.T, test func(*env)) {
 var fakes = map[string]func(*testing.T) *env{
 	"ControllerFake": func(t *testing.T) *env {
 		t.Helper()
-		return controllerEnv(t, controllerfake.NewClientBuilder().Build())
+		// The fake goes through every type of its scheme on each write, so a small one is several times faster.
+		small := runtime.NewScheme()
+		must(t, errors.Join(coordinationv1.AddToScheme(small), corev1.AddToScheme(small)))
+		return controllerEnv(t, controllerfake.NewClientBuilder().WithScheme(small).Build())
 	},
 	"Clientset":       func(t *testing.T) *env { t.Helper(); return clientsetEnv(t, clientgofake.NewClientset()) },
 	"SimpleClientset": func(t *testing.T) *env { t.Helper(); return clientsetEnv(t, clientgofake.NewSimpleClientset()) }, //nolint:staticcheck // Still in wide use.

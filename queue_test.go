@@ -174,13 +174,15 @@ func TestDeadWaitersDelayTheNextByABoundedTime(t *testing.T) {
 				e := e.at(fmt.Sprintf("ttl-%d-dead-%d", ttl, dead))
 				release := e.blocked()
 				e.plantWaiters(dead)
-				b := e.start(e.Context(), e.peer("b").lock(leaselock.WithTTL(ttl)))
+				l := e.peer("b").lock(leaselock.WithTTL(ttl))
+				b := e.start(e.Context(), l)
 				time.Sleep(6 * time.Second) // One that is outside the queue backs off as far as it will.
 				release()
 				start := time.Now()
-				e.granted(b)
+				held := e.granted(b)
 				between(e.T, e.key.Name, time.Since(start), 100*time.Millisecond, limit)
 				e.queued()
+				must(e.T, l.Release(held))
 			}
 		}
 	})
