@@ -92,9 +92,10 @@ func (w *Waitlist) Wrap(r reconcile.Reconciler) reconcile.Reconciler {
 }
 
 // waitlisted is a refusal whose request has a place.
-type waitlisted struct{ error }
+type waitlisted struct{ refusal error }
 
-func (e waitlisted) Unwrap() error { return e.error }
+func (e waitlisted) Error() string { return e.refusal.Error() }
+func (e waitlisted) Unwrap() error { return e.refusal }
 
 // onlyWaitlisted reports whether err is such a refusal, however wrapped, and is joined with no other error.
 func onlyWaitlisted(err error) bool {
