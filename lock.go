@@ -131,7 +131,8 @@ func (l *Lock) Acquire(ctx context.Context) (context.Context, error) {
 // TryAcquire is [Lock.Acquire] without the wait: it fails with a [*HeldError] if the lock is held, or if
 // another goroutine of this Client is ahead of it. If the server hangs, it fails within about 10 s.
 //
-// It takes a free Lease ahead of waiters in other processes, except inside a [Waitlist].
+// An exclusive Lock takes a free Lease ahead of waiters in other processes, except inside a [Waitlist]. A
+// share goes in only if that leaves room for them.
 func (l *Lock) TryAcquire(ctx context.Context) (context.Context, error) {
 	return acquireAll(ctx, []*Lock{l}, false)
 }

@@ -257,6 +257,59 @@ func TestAStreamOfEitherKindStarvesNeither(t *testing.T) {
 	}
 }
 
+func TestSharesThatKeepTryingLeaveAFreeLeaseToASlowerWriter(t *testing.T) {
+	work := func(context.Context) error { time.Sleep(time.Second); return nil }
+	for name, try := range map[string]func(context.Context, *peer){
+		"TryDo": func(ctx context.Context, p *peer) { _ = leaselock.TryDo(ctx, p.reader(), work) },
+		"Claim": func(ctx context.Context, p *peer) {
+			if _, err := p.Claim(ctx, p.e.key, "stream", anHour, leaselock.WithLimit(2)); err == nil {
+				_ = work(ctx)
+				_ = p.Unclaim(ctx, p.e.key, "stream")
+			}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inMemory(t, func(e *env) {
+				ctx, stop := context.WithCancel(e.Context())
+				var wg sync.WaitGroup
+				defer wg.Wait()
+				defer stop()
+				stream, writer := e.peer("stream"), e.peer("writer")
+				wg.Go(func() {
+					for ; ctx.Err() == nil; time.Sleep(10 * time.Millisecond) {
+						try(ctx, stream)
+					}
+				})
+				time.Sleep(100 * time.Millisecond)
+				writer.tap.Set(away(50 * time.Millisecond))
+				must(e.T, leaselock.Do(e.within(2*time.Second), writer.lock(), nothing))
+			})
+		})
+	}
+}
+
+func TestADeadWriterKeepsSharesThatTryFromAFreeLeaseOnlyForAWhile(t *testing.T) {
+	for sameClient, pause := range map[bool]time.Duration{true: time.Second, false: 15 * time.Second} {
+		inMemory(t, func(e *env) {
+			reader, writer := e.peer("a").reader(), e.peer("writer")
+			held := e.acquire(e.Context(), reader)
+			writing := e.start(e.Context(), writer.lock())
+			e.queued("writer")
+			writer.tap.Set(unreachable)
+			must(e.T, reader.Release(held))
+			trying := e.peer("b").reader()
+			e.busy(trying, "writer")
+			time.Sleep(pause)
+			if !sameClient {
+				trying = e.peer("c").reader()
+			}
+			must(e.T, leaselock.TryDo(e.Context(), trying, nothing))
+			writer.tap.Set(nil)
+			e.granted(writing)
+		})
+	}
+}
+
 func TestADeadOrCancelledWriterDoesNotKeepReadersOut(t *testing.T) {
 	for dies, longest := range map[bool]time.Duration{false: time.Second, true: 15 * time.Second} {
 		inMemory(t, func(e *env) {

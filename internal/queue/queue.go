@@ -50,13 +50,20 @@ func Grace(ahead int, ttl time.Duration) time.Duration {
 
 // Try decides for a caller that does not wait.
 //
-// Such a caller ignores the queue, unless it is told to go inTurn. A share that would join other shares
-// always does, or a stream of them could keep a writer out for good.
+// Such a caller ignores the queue, unless it is told to go inTurn. A share always heeds the waiters that may be
+// alive, or a stream of shares could keep a writer out for good.
 func Try(r record.Reading, h record.Hold, inTurn bool) (Step, error) {
-	q := r.Queue()
+	q, share := r.Queue(), h.Limit != record.Exclusive
 	var ahead []record.Entry
-	if inTurn || h.Limit != record.Exclusive && r.Shared() && r.UntilAdmitted(record.Exclusive) > 0 {
+	switch {
+	case inTurn, share && r.Shared() && r.UntilAdmitted(record.Exclusive) > 0:
 		ahead = q.Entries
+	case share:
+		// A grace counts from first sight, so an old entry would refuse every process that tries only once.
+		ahead = slices.DeleteFunc(slices.Clone(q.Entries), func(e record.Entry) bool {
+			life, age := lifeAndAge(r, e)
+			return age >= life
+		})
 	}
 	return Waiter{Hold: h, Patience: record.Forever}.takeOrWait(r, q, ahead)
 }
@@ -106,12 +113,17 @@ func (w Waiter) untilStale(r record.Reading, e record.Entry) time.Duration {
 	if !r.Shared() {
 		return record.Forever
 	}
-	life, age := e.TTL, r.Now.Stamp.Sub(e.Written).Abs()
-	if e.TTL == 0 {
-		life, age = formerEntryLife, r.Now.Stamp.Sub(time.UnixMicro(e.Ticket)).Abs()
-		if !w.Arrived.IsZero() {
-			age = min(age, r.Now.Local.Sub(w.Arrived))
-		}
+	life, age := lifeAndAge(r, e)
+	if e.TTL == 0 && !w.Arrived.IsZero() {
+		age = min(age, r.Now.Local.Sub(w.Arrived))
 	}
 	return life - min(age, r.Now.Stamp.Sub(r.Acquired()).Abs())
+}
+
+// lifeAndAge returns how long an entry holds shares back after it is written, and how long ago that was.
+func lifeAndAge(r record.Reading, e record.Entry) (life, age time.Duration) {
+	if e.TTL == 0 {
+		return formerEntryLife, r.Now.Stamp.Sub(time.UnixMicro(e.Ticket)).Abs()
+	}
+	return e.TTL, r.Now.Stamp.Sub(e.Written).Abs()
 }

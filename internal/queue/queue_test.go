@@ -167,8 +167,12 @@ func TestTry(t *testing.T) {
 	}{
 		{"it ignores the queue", state{entries: []string{"w_1"}}, 0, false, queue.Take},
 		{"unless told not to", state{entries: []string{"w_1"}}, 0, true, queue.Wait},
-		{"a share of a free Lease does too", state{entries: []string{"w_1"}}, 64, false, queue.Take},
-		{"but does not join shares that a writer waits for", state{shares: []int{64}, entries: []string{"w_1 0 0s"}}, 64, false, queue.Wait},
+		{"a share leaves a free Lease to a writer", state{entries: []string{"w_1 0 14s"}}, 64, false, queue.Wait},
+		{"also to one of format 1", state{entries: []string{"w_1"}}, 64, false, queue.Wait},
+		{"but not to one that has missed its turn", state{entries: []string{"w_1 0 14s"}, age: 800 * ms}, 64, false, queue.Take},
+		{"nor to one whose entry is a TTL old", state{entries: []string{"w_1 0 15s"}}, 64, false, queue.Take},
+		{"it goes in beside waiters that fit", state{entries: []string{"w_1 2 0s"}}, 2, false, queue.Take},
+		{"it does not join shares that a writer waits for", state{shares: []int{64}, entries: []string{"w_1 0 0s"}}, 64, false, queue.Wait},
 	} {
 		if step, err := queue.Try(c.state.reading(), hold(c.limit), c.inTurn); err != nil || step.Action != c.want {
 			t.Errorf("%s: got %q and %v", c.name, describe(step), err)
