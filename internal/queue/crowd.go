@@ -30,12 +30,16 @@ type Load struct {
 	ReadTook time.Duration // zero if it has not read
 }
 
-// choices returns how many of the free slots to pick from.
-func (l Load) choices(free int) int {
-	if l.ReadTook <= quickRead {
-		return free
+// choose returns which of the free slots to try for, counting from the lowest. pick is a random number.
+func (l Load) choose(free, pick int) int {
+	switch {
+	case l.ReadTook > quickRead:
+		return pick % min(max(int(oneSlotRead/l.ReadTook), 1), free)
+	case free == 1:
+		return 0
 	}
-	return min(max(int(oneSlotRead/l.ReadTook), 1), free)
+	// The lowest is left to the slowest waiters. They aim at no other, and a lost race costs them seconds.
+	return 1 + pick%(free-1)
 }
 
 // findsRoom reports whether the queue has enough free slots for the waiter to try for one.

@@ -2,6 +2,8 @@ package queue_test
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -141,7 +143,7 @@ func TestANewcomerSparesASwampedServer(t *testing.T) {
 }
 
 func TestTheSlowerTheServerTheFewerSlotsACrowdAimsAt(t *testing.T) {
-	for took, want := range map[time.Duration]int{0: record.Slots, 100 * ms: record.Slots, 125 * ms: 4, 300 * ms: 1} {
+	for took, want := range map[time.Duration]struct{ lowest, highest int }{0: {1, 31}, 100 * ms: {1, 31}, 125 * ms: {0, 3}, 300 * ms: {0, 0}} {
 		picked := map[int]bool{}
 		for pick := range 100 {
 			w := queue.Waiter{Hold: hold(0), Arrived: now, Patience: record.Forever, Slot: -1}
@@ -151,8 +153,9 @@ func TestTheSlowerTheServerTheFewerSlotsACrowdAimsAt(t *testing.T) {
 			}
 			picked[w.Slot] = true
 		}
-		if len(picked) != want {
-			t.Errorf("after a read of %v they pick from %d slots, want %d", took, len(picked), want)
+		got := slices.Sorted(maps.Keys(picked))
+		if got[0] != want.lowest || got[len(got)-1] != want.highest || len(got) != want.highest-want.lowest+1 {
+			t.Errorf("after a read of %v they pick from the slots %v, want %d to %d", took, got, want.lowest, want.highest)
 		}
 	}
 }

@@ -44,7 +44,7 @@ func (w Waiter) Next(r record.Reading, load Load, pick int) (Waiter, Step, error
 		if w.ticket == 0 {
 			w.ticket = q.NextTicket(r.Now.Stamp)
 		}
-		w.Slot = q.FreeSlot(w.Slot, pick%load.choices(q.Room()))
+		w.Slot = q.FreeSlot(w.Slot, load.choose(q.Room(), pick))
 		step.Action, step.Write = Join, q.Join(w.entry(r))
 	case step.Action == Take:
 		// It is the waiter's turn.
