@@ -34,7 +34,7 @@ import (
 
 	"github.com/leaselock/leaselock"
 	"github.com/leaselock/leaselock/internal/memstore"
-	"github.com/leaselock/leaselock/internal/testenv"
+	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
 func TestMain(m *testing.M) {

@@ -18,7 +18,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client/interceptor"
 
 	"github.com/leaselock/leaselock"
-	"github.com/leaselock/leaselock/internal/testenv"
+	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
 // list returns "name=holder" for each Lease listed.

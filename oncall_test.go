@@ -15,7 +15,7 @@ import (
 	"k8s.io/client-go/tools/events"
 
 	"github.com/leaselock/leaselock"
-	"github.com/leaselock/leaselock/internal/testenv"
+	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
 func TestAReasonLastsAsLongAsItsHold(t *testing.T) {

@@ -23,7 +23,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
 	"github.com/leaselock/leaselock"
-	"github.com/leaselock/leaselock/internal/testenv"
+	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
 // These test what happens when that which is stored is not what was meant.

@@ -17,7 +17,7 @@ import (
 	"github.com/go-logr/logr"
 	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
 
-	"github.com/leaselock/leaselock/internal/release"
+	"github.com/leaselock/leaselock/internal/testing/release"
 )
 
 var works = []struct {

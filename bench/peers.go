@@ -21,7 +21,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/leaselock/leaselock"
-	"github.com/leaselock/leaselock/internal/release"
+	"github.com/leaselock/leaselock/internal/testing/release"
 )
 
 // A contender runs section under its lock.

@@ -10,7 +10,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/leaselock/leaselock"
-	"github.com/leaselock/leaselock/internal/demo"
+	"github.com/leaselock/leaselock/internal/testing/demo"
 )
 
 // configMapLock is all that an old replica has.

@@ -16,7 +16,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/metrics"
 
 	"github.com/leaselock/leaselock"
-	"github.com/leaselock/leaselock/internal/demo"
+	"github.com/leaselock/leaselock/internal/testing/demo"
 )
 
 //go:embed role.yaml

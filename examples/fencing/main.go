@@ -12,7 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/leaselock/leaselock"
-	"github.com/leaselock/leaselock/internal/demo"
+	"github.com/leaselock/leaselock/internal/testing/demo"
 )
 
 func main() { demo.Main(story) }

@@ -20,7 +20,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
-	"github.com/leaselock/leaselock/internal/testenv"
+	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
 type flags struct {

@@ -11,7 +11,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/leaselock/leaselock"
-	"github.com/leaselock/leaselock/internal/demo"
+	"github.com/leaselock/leaselock/internal/testing/demo"
 )
 
 func main() { demo.Main(story) }

@@ -3,7 +3,7 @@ package main
 import (
 	"testing"
 
-	"github.com/leaselock/leaselock/internal/demo"
+	"github.com/leaselock/leaselock/internal/testing/demo"
 )
 
 func TestStory(t *testing.T) {

@@ -15,7 +15,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/leaselock/leaselock"
-	"github.com/leaselock/leaselock/internal/demo"
+	"github.com/leaselock/leaselock/internal/testing/demo"
 )
 
 const envNode, envKubeconfig = "REBOOT_NODE", "REBOOT_KUBECONFIG"

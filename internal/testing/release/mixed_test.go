@@ -18,8 +18,8 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/leaselock/leaselock"
-	"github.com/leaselock/leaselock/internal/release"
-	"github.com/leaselock/leaselock/internal/testenv"
+	"github.com/leaselock/leaselock/internal/testing/release"
+	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
 func TestMain(m *testing.M) {

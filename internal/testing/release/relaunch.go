@@ -20,7 +20,7 @@ import (
 const (
 	module = "github.com/leaselock/leaselock"
 	// home is where the overlay puts the last release.
-	home = "internal/release/last"
+	home = "internal/testing/release/last"
 )
 
 // Relaunch returns at once if Last is set. Otherwise it builds the program or test in the working directory
@@ -91,12 +91,12 @@ func writeOverlay(ctx context.Context, dir string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	present, err := os.ReadFile(filepath.Join(root, "internal/release/present.go"))
+	present, err := os.ReadFile(filepath.Join(root, "internal/testing/release/present.go"))
 	if err != nil {
 		return "", err
 	}
 	sources := map[string]string{
-		"internal/release/last.go": strings.ReplaceAll(string(present), "Present", "last") + "\nfunc init() { Last = last }\n",
+		"internal/testing/release/last.go": strings.ReplaceAll(string(present), "Present", "last") + "\nfunc init() { Last = last }\n",
 	}
 	for _, file := range files.File {
 		if strings.HasSuffix(file.Name, ".go") && !strings.HasSuffix(file.Name, "_test.go") {

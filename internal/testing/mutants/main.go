@@ -101,7 +101,7 @@ func (m mutant) build(ctx context.Context, dir string) (string, error) {
 	if err = errors.Join(err, marshalErr, os.WriteFile(path, text, 0o600)); err != nil {
 		return "", err
 	}
-	build := exec.CommandContext(ctx, "go", "test", "-c", "-vet=off", "-ldflags=-s -w", "-overlay", path, "-o", program, "./internal/sim")
+	build := exec.CommandContext(ctx, "go", "test", "-c", "-vet=off", "-ldflags=-s -w", "-overlay", path, "-o", program, "./internal/testing/sim")
 	if out, err := build.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("STALE: it does not compile:\n%s", out)
 	}

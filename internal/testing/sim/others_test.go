@@ -15,7 +15,7 @@ import (
 
 	"github.com/leaselock/leaselock"
 	"github.com/leaselock/leaselock/internal/memstore"
-	"github.com/leaselock/leaselock/internal/testenv"
+	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
 // These are the other users of a cluster.

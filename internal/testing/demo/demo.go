@@ -18,7 +18,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
-	"github.com/leaselock/leaselock/internal/testenv"
+	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
 // Stage is what an example runs on.

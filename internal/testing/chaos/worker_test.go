@@ -17,7 +17,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/leaselock/leaselock"
-	"github.com/leaselock/leaselock/internal/release"
+	"github.com/leaselock/leaselock/internal/testing/release"
 )
 
 const (

@@ -11,8 +11,8 @@ import (
 
 	"github.com/leaselock/leaselock"
 	"github.com/leaselock/leaselock/internal/chance"
-	"github.com/leaselock/leaselock/internal/release"
-	"github.com/leaselock/leaselock/internal/testenv"
+	"github.com/leaselock/leaselock/internal/testing/release"
+	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
 // limited is a Lock with its limit, which is zero if it is exclusive.

@@ -19,8 +19,8 @@ import (
 
 	"github.com/leaselock/leaselock/internal/chance"
 	"github.com/leaselock/leaselock/internal/memstore"
-	"github.com/leaselock/leaselock/internal/release"
-	"github.com/leaselock/leaselock/internal/testenv"
+	"github.com/leaselock/leaselock/internal/testing/release"
+	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
 var (
@@ -196,7 +196,7 @@ func (w *world) check(t *testing.T) {
 			w.violations = append(w.violations, fmt.Sprint("VIOLATION: ", left), string(stacks[:runtime.Stack(stacks, true)]))
 		}
 		if w.checkLinearizable(); len(w.violations) > 0 {
-			t.Fatalf("go test ./internal/sim -cpu 1 -seed %d -schedules 1 -mixed=%v\n%+v\n%v", w.seed, *mixed, w.hazards, &w.history)
+			t.Fatalf("go test ./internal/testing/sim -cpu 1 -seed %d -schedules 1 -mixed=%v\n%+v\n%v", w.seed, *mixed, w.hazards, &w.history)
 		}
 	}()
 	synctest.Test(t, w.run)

@@ -17,8 +17,8 @@ import (
 
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
-	"github.com/leaselock/leaselock/internal/release"
-	"github.com/leaselock/leaselock/internal/testenv"
+	"github.com/leaselock/leaselock/internal/testing/release"
+	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
 var duration = flag.Duration("duration", 0, "keep the faults coming for this long, after one of each")
