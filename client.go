@@ -54,7 +54,7 @@ func New(c client.Client, opts ...Option) (*Client, error) {
 		return nil, failure("new client", invalid("the client is nil: pass one, such as a manager's GetClient()"))
 	}
 	if g, ok := c.(*guard); ok && g.err == nil {
-		c = g.Client // A lost hold must still be released.
+		c = g.Client // Guard would hide that the client can watch.
 	}
 	return newClient(store.ForClient(c), opts)
 }

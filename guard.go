@@ -11,6 +11,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/leaselock/leaselock/internal/store"
 )
 
 // Guard returns a client that is right to use inside a lock. A manager's client reads from a cache, and
@@ -42,6 +44,9 @@ type guard struct {
 func (g *guard) call(ctx context.Context, f func(ctx context.Context, held bool) error) error {
 	if g.err != nil {
 		return g.err
+	}
+	if store.IsOwnRequest(ctx) {
+		return f(ctx, false)
 	}
 	var live []*hold
 	for _, e := range holdsIn(ctx).all() {
@@ -75,10 +80,14 @@ func (g *guard) send(ctx context.Context, f func(context.Context) error) error {
 
 func (g *guard) Get(ctx context.Context, key client.ObjectKey, obj client.Object, opts ...client.GetOption) error {
 	return g.call(ctx, func(ctx context.Context, held bool) error {
-		if held {
-			return g.live.Get(ctx, key, obj, opts...)
+		if !held {
+			return g.Client.Get(ctx, key, obj, opts...)
 		}
-		return g.Client.Get(ctx, key, obj, opts...)
+		if err := g.live.Get(ctx, key, obj, opts...); err != nil {
+			return err
+		}
+		g.setKind(obj)
+		return nil
 	})
 }
 
@@ -87,13 +96,36 @@ func (g *guard) List(ctx context.Context, list client.ObjectList, opts ...client
 		if !held {
 			return g.Client.List(ctx, list, opts...)
 		}
-		err := g.live.List(ctx, list, opts...)
-		if err != nil && (apierrors.IsBadRequest(err) && strings.Contains(err.Error(), "field") || strings.Contains(err.Error(), "no index with name")) {
-			return fmt.Errorf("leaselock: guard: inside a hold List reads from the API server, which has none of the cache's indexes: "+
-				"select by label, make the field selectable in the CRD, or filter the items yourself: %w", err)
+		if err := g.live.List(ctx, list, opts...); err != nil {
+			return explainIndex(err)
 		}
-		return err
+		return meta.EachListItem(list, func(item runtime.Object) error {
+			g.setKind(item)
+			return nil
+		})
 	})
+}
+
+// setKind fills in a typed object's kind, as a manager's cache does and a live read does not.
+func (g *guard) setKind(obj runtime.Object) {
+	if !store.IsReal(g.Client) || !obj.GetObjectKind().GroupVersionKind().Empty() {
+		return
+	}
+	if kind, err := g.Client.GroupVersionKindFor(obj); err == nil {
+		obj.GetObjectKind().SetGroupVersionKind(kind)
+	}
+}
+
+// explainIndex adds the fix to the error of a live List that selects by one of the cache's indexes.
+func explainIndex(err error) error {
+	byServer := apierrors.IsBadRequest(err) && strings.Contains(err.Error(), "field")
+	byFake := strings.Contains(err.Error(), "no index with name")
+	if !byServer && !byFake {
+		return err
+	}
+	return fmt.Errorf("leaselock: guard: inside a hold List reads from the API server, "+
+		"which has none of the cache's indexes: "+
+		"select by label, make the field selectable in the CRD, or filter the items yourself: %w", err)
 }
 
 func (g *guard) Apply(ctx context.Context, obj runtime.ApplyConfiguration, opts ...client.ApplyOption) error {

@@ -21,7 +21,10 @@ import (
 
 	"github.com/leaselock/leaselock"
 	"github.com/leaselock/leaselock/internal/memstore"
+	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/store"
 	"github.com/leaselock/leaselock/internal/testhook"
+	"github.com/leaselock/leaselock/internal/txn"
 )
 
 // rival is the holder that [Cluster.Hold] shows.
@@ -104,12 +107,27 @@ func (c *Cluster) Hold(key types.NamespacedName) (release func()) {
 	if before.Holder != "" && !before.Expired {
 		c.t.Fatalf("leaselocktest: Hold: %v is held by %q: release that first, or end it with Lose", before.Key, before.Holder)
 	}
-	held, err := c.admin.Claim(ctx, key, rival, leaselock.WithoutExpiry())
+	c.must(c.lockForGood(ctx, before))
+	held, err := c.admin.Inspect(ctx, key)
 	c.must(err)
 	return func() {
 		c.t.Helper()
 		c.must(c.admin.ForceRelease(ctx, held))
 	}
+}
+
+// lockForGood stores a Lock's hold that never expires, in the place of any that has expired. A Claim would not
+// do, since others can take one over.
+func (c *Cluster) lockForGood(ctx context.Context, seen leaselock.Status) error {
+	direct := store.ForClientset(clientset{cluster: c, immune: true})
+	lease := txn.Lease{Store: direct, Memory: txn.NewMemory(), Key: seen.Key}
+	_, err := lease.Run(ctx, txn.Brief(), txn.View{}, func(v txn.View, _ txn.Facts) (*record.Write, error) {
+		if !v.Free() && !v.Renewed().Equal(seen.Renewed) {
+			return nil, fmt.Errorf("%v was taken during Hold", seen.Key)
+		}
+		return v.Take(record.Hold{Kind: record.Lock, Holder: rival, TTL: record.MaxTTL})
+	})
+	return err
 }
 
 // Lose ends every hold on key, and leaves it free. When it returns, the contexts of the Locks that held key

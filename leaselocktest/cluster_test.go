@@ -157,3 +157,15 @@ func ExampleHeld() {
 	fmt.Println(token, leaselock.Depth(ctx), leaselock.Depth(leaselocktest.Held(ctx, 7)))
 	// Output: 7 1 2
 }
+
+func TestHoldCannotBeTakenOver(t *testing.T) {
+	cluster, key := leaselocktest.New(t), types.NamespacedName{Name: "pool"}
+	cluster.Hold(key)
+	for _, holder := range []string{"machine", "rival"} {
+		_, err := cluster.Client().Claim(t.Context(), key, holder, leaselock.WithoutExpiry(),
+			leaselock.WithTakeoverIf(func(context.Context, leaselock.Status) (bool, error) { return true, nil }))
+		if !errors.Is(err, leaselock.ErrHeld) {
+			t.Errorf("a Claim by %q got %v, want ErrHeld", holder, err)
+		}
+	}
+}

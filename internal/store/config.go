@@ -28,6 +28,10 @@ func ForConfig(cfg *rest.Config) (*Store, error) {
 	}
 	own.RateLimiter, own.QPS, own.Burst = nil, qps, qps
 	own.Timeout = 0 // It would cut watches short, and every other request has a deadline.
+	if own.Proxy == nil {
+		// This is the default, but naming it keeps client-go from sharing the transport with other clients.
+		own.Proxy = http.ProxyFromEnvironment
+	}
 	if own.UserAgent == "" {
 		own.UserAgent = rest.DefaultKubernetesUserAgent()
 	}

@@ -3,7 +3,6 @@ package store
 import (
 	"context"
 	"errors"
-	"strings"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -42,16 +41,16 @@ func Stub(kind schema.GroupVersionKind, key types.NamespacedName) *unstructured.
 	return u
 }
 
-// GetLive fills in a Stub from the server, and starts no informer.
+// GetLive fills in a Stub from the server.
 //
-// A manager's client may serve a Get from its cache, but never a subresource, and the subresource with no
-// name is the object itself. The fake, which has no cache, says that it does not support that request.
+// A manager's client sends Unstructured reads past its cache, unless it was built with Cache.Unstructured. It
+// never caches a subresource, and the subresource with no name is the object itself. A caller's own mock or
+// wrapper expects a Get, so only a plain client is asked that way.
 func GetLive(ctx context.Context, c client.Client, u *unstructured.Unstructured) error {
-	err := c.SubResource("").Get(ctx, u.DeepCopy(), u)
-	if err != nil && strings.Contains(err.Error(), "does not support get") {
-		return c.Get(ctx, client.ObjectKeyFromObject(u), u)
+	if isPlain(c) {
+		return c.SubResource("").Get(own(ctx), u.DeepCopy(), u)
 	}
-	return err
+	return c.Get(own(ctx), client.ObjectKeyFromObject(u), u)
 }
 
 // dryRunSpy is an option that finds out whether a wrapper has made the request a dry run. It keeps a pointer
@@ -74,7 +73,7 @@ func (s *dryRunSpy) verdict(err error, asked []string) error {
 func PatchLive(ctx context.Context, c client.Client, u *unstructured.Unstructured, p record.Patch, opts metav1.PatchOptions) error {
 	spy := &dryRunSpy{}
 	all := &client.PatchOptions{DryRun: opts.DryRun, FieldManager: opts.FieldManager, FieldValidation: opts.FieldValidation}
-	return spy.verdict(c.Patch(ctx, u, client.RawPatch(types.JSONPatchType, p.JSON()), all, spy), opts.DryRun)
+	return spy.verdict(c.Patch(own(ctx), u, client.RawPatch(types.JSONPatchType, p.JSON()), all, spy), opts.DryRun)
 }
 
 func (c controller) get(ctx context.Context, key types.NamespacedName) (*coordinationv1.Lease, error) {
@@ -93,7 +92,7 @@ func (c controller) create(ctx context.Context, w *record.Write, dryRun []string
 	u := &unstructured.Unstructured{Object: content}
 	u.SetGroupVersionKind(leaseKind)
 	spy := &dryRunSpy{}
-	if err := spy.verdict(c.c.Create(ctx, u, &client.CreateOptions{FieldManager: w.Manager, DryRun: dryRun}, spy), dryRun); err != nil {
+	if err := spy.verdict(c.c.Create(own(ctx), u, &client.CreateOptions{FieldManager: w.Manager, DryRun: dryRun}, spy), dryRun); err != nil {
 		return nil, err
 	}
 	return toLease(u)
@@ -109,7 +108,7 @@ func (c controller) patch(ctx context.Context, key types.NamespacedName, w *reco
 
 func (c controller) delete(ctx context.Context, key types.NamespacedName, pre *metav1.Preconditions) error {
 	spy := &dryRunSpy{}
-	return spy.verdict(c.c.Delete(ctx, Stub(leaseKind, key), client.Preconditions(*pre), spy), nil)
+	return spy.verdict(c.c.Delete(own(ctx), Stub(leaseKind, key), client.Preconditions(*pre), spy), nil)
 }
 
 func (c controller) list(ctx context.Context, namespace string, opts metav1.ListOptions) (*coordinationv1.LeaseList, error) {
@@ -118,7 +117,7 @@ func (c controller) list(ctx context.Context, namespace string, opts metav1.List
 		return nil, err
 	}
 	u := emptyList()
-	err = c.c.List(ctx, u, &client.ListOptions{
+	err = c.c.List(own(ctx), u, &client.ListOptions{
 		Namespace: namespace, LabelSelector: selector, Limit: opts.Limit, Continue: opts.Continue,
 	})
 	if err != nil {

@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"errors"
+	"math"
 	"strconv"
 	"sync/atomic"
 	"time"
@@ -75,8 +76,13 @@ func (f *Feed) Heard() bool { return f.heard.Load() }
 func (f *Feed) Stop() { f.stop() }
 
 func (f *Feed) run(ctx context.Context, s *Store, from record.Record, opts metav1.ListOptions) {
-	gap := from.Fake() // Fakes start a watch from the present, whatever is asked.
+	fake := from.Fake() || from.Exists && from.ResourceVersion == ""
+	gap := fake // On a fake the watch starts from the present.
 	for pause := minRewatch; ; pause = min(2*pause, maxRewatch) {
+		if fake {
+			// Newer fakes of client-go first replay every later Lease of the namespace, and panic past 100.
+			opts.ResourceVersion = strconv.Itoa(math.MaxInt32)
+		}
 		w, err := s.backend.watch(ctx, from.Key.Namespace, opts)
 		if err == nil && w != nil {
 			s.rights.worked(from.Key.Namespace, verbWatch)
