@@ -39,7 +39,7 @@ type lock struct {
 
 var (
 	ours      = lock{"leaselock", 1, joinWith(func(c *leaselock.Client, key types.NamespacedName) (*leaselock.Lock, error) { return c.NewLock(key) })}
-	released  = lock{"leaselock at " + release.Commit, 1, joinReleased}
+	released  = lock{"leaselock, format 2", 1, joinReleased}
 	customary = lock{"leaderelection 15s/10s/2s", 1, joinElection(2 * time.Second)}
 	tuned     = lock{"leaderelection, 100ms retry", 1, joinElection(100 * time.Millisecond)}
 	etcdMutex = lock{"etcd concurrency.Mutex", 1, joinEtcd}
@@ -98,7 +98,7 @@ func joinReleased(_ context.Context, r *rig, key types.NamespacedName, id string
 	if err != nil {
 		return nil, err
 	}
-	c, err := release.Last(cfg, release.Options{Identity: id, TTL: 15 * time.Second, Skew: 30 * time.Second})
+	c, err := release.Released[2](cfg, release.Options{Identity: id, TTL: 15 * time.Second, Skew: 30 * time.Second})
 	if err != nil {
 		return nil, err
 	}

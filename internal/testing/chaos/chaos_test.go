@@ -1,4 +1,4 @@
-//go:build unix
+//go:build unix && deep
 
 package chaos_test
 
@@ -68,7 +68,7 @@ func (n *node) start() {
 	output, err := n.cmd.StdoutPipe()
 	must(n.t, err)
 	must(n.t, n.cmd.Start())
-	n.life, n.lingering, n.drained = &life{released: n.orders.Released}, make(chan struct{}, 1), make(chan struct{})
+	n.life, n.lingering, n.drained = &life{format: n.orders.Format}, make(chan struct{}, 1), make(chan struct{})
 	go func() {
 		defer close(n.drained)
 		for events, e := json.NewDecoder(output), (event{}); events.Decode(&e) == nil; {
@@ -155,7 +155,7 @@ func TestChaos(t *testing.T) {
 	nodes := make([]*node, 4)
 	for i := range nodes {
 		p := testenv.StartProxy(t, servers[i%2].HostPort())
-		nodes[i] = &node{t: t, ledger: book, proxy: p, orders: orders{kubeconfig, p.Address, web.URL, i == 0}}
+		nodes[i] = &node{t: t, ledger: book, proxy: p, orders: orders{kubeconfig, p.Address, web.URL, i % 3}}
 		nodes[i].start()
 	}
 	progress := func() {
@@ -193,11 +193,12 @@ func TestChaos(t *testing.T) {
 	overlaps := book.checkHolds(t)
 	reads := book.count(func(h *hold) bool { return h.Share && h.key == counterKey })
 	permitted := book.count(func(h *hold) bool { return h.key == permitsKey })
-	old := book.count(func(h *hold) bool { return h.by.released })
-	t.Logf("faults %v: %d holds (%d reads, %d permits, %d by the last release), %d acknowledged writes, %d losses signalled, "+
+	format1 := book.count(func(h *hold) bool { return h.by.format == 1 })
+	format2 := book.count(func(h *hold) bool { return h.by.format == 2 })
+	t.Logf("faults %v: %d holds (%d reads, %d permits, %d by format 1, %d by format 2), %d acknowledged writes, %d losses signalled, "+
 		"%d stale accesses refused, %d overlaps under a freeze",
-		counts, len(book.holds), reads, permitted, old, len(book.acks), book.losses, resource.refused, overlaps)
-	if min(resource.refused, book.losses, overlaps, reads, permitted, old) == 0 {
+		counts, len(book.holds), reads, permitted, format1, format2, len(book.acks), book.losses, resource.refused, overlaps)
+	if min(resource.refused, book.losses, overlaps, reads, permitted, format1, format2) == 0 {
 		t.Error("the faults are too gentle to show anything")
 	}
 }

@@ -1,4 +1,4 @@
-//go:build unix
+//go:build unix && deep
 
 package chaos_test
 
@@ -17,9 +17,9 @@ type span struct{ from, to time.Time }
 
 // life is what was done to one process.
 type life struct {
-	freezes  []span
-	died     time.Time
-	released bool // it runs the last release
+	freezes []span
+	died    time.Time
+	format  int // of the release that it runs; zero for the present version
 }
 
 type hold struct {

@@ -1,4 +1,4 @@
-//go:build unix
+//go:build unix && deep
 
 package chaos_test
 

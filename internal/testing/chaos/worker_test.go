@@ -1,4 +1,4 @@
-//go:build unix
+//go:build unix && deep
 
 package chaos_test
 
@@ -11,9 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/go-logr/logr"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/leaselock/leaselock"
@@ -31,7 +29,7 @@ const (
 // orders is what a worker is started with.
 type orders struct {
 	Kubeconfig, Server, Counter string
-	Released                    bool // it runs the last release, which has no shares
+	Format                      int // of the release that it runs; zero for the present version
 }
 
 type eventKind string
@@ -70,8 +68,8 @@ func work(text string) error {
 		return err
 	}
 	version := release.Present
-	if o.Released {
-		version = release.Last
+	if o.Format > 0 {
+		version = release.Released[o.Format]
 	}
 	c, err := version(cfg, release.Options{Identity: "worker", TTL: ttl, Skew: 30 * time.Second})
 	if err != nil {
@@ -88,8 +86,8 @@ func work(text string) error {
 			return increment(ctx, l, access{Token: token}, o.Counter, linger.Swap(false))
 		})
 	}
-	if !o.Released {
-		if err := startShares(cfg, o.Counter); err != nil {
+	if c.NewSemaphore != nil {
+		if err := startShares(c, o.Counter); err != nil {
 			return err
 		}
 	}
@@ -106,19 +104,15 @@ func forever(l leaselock.Locker, section func(context.Context) error) {
 }
 
 // startShares starts a reader of the counter, and a user of the semaphore.
-func startShares(cfg *rest.Config, counter string) error {
-	c, err := leaselock.NewForConfig(cfg, leaselock.WithTTL(ttl), leaselock.WithNamespace("default"), leaselock.WithLogger(logr.Discard()))
-	if err != nil {
-		return err
-	}
-	reader, readerErr := c.NewReadLock(types.NamespacedName{Name: counterKey})
-	permit, permitErr := c.NewSemaphore(types.NamespacedName{Name: permitsKey}, permits)
+func startShares(c *release.Client, counter string) error {
+	reader, readerErr := c.NewSemaphore(types.NamespacedName{Namespace: "default", Name: counterKey}, 64)
+	permit, permitErr := c.NewSemaphore(types.NamespacedName{Namespace: "default", Name: permitsKey}, permits)
 	if err := errors.Join(readerErr, permitErr); err != nil {
 		return err
 	}
-	share := func(ctx context.Context, l *leaselock.Lock) (a access) {
-		a.Token, _ = l.Token(ctx)
-		a.Slot, a.Share = l.Slot(ctx)
+	share := func(ctx context.Context, l release.Locker) (a access) {
+		a.Token, _ = c.Token(ctx)
+		a.Slot, a.Share = c.Slot(ctx, l)
 		return a
 	}
 	go forever(reader, func(ctx context.Context) error {

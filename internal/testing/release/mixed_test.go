@@ -26,6 +26,7 @@ func TestMain(m *testing.M) {
 	if flag.Parse(); !testing.Short() {
 		release.Relaunch()
 	}
+	testenv.RunMoreAtOnce()
 	klog.SetLogger(logr.Discard())
 	testenv.Main(m)
 }
@@ -76,12 +77,23 @@ func (c cluster) shows(observer *release.Client, holder string, waiters ...strin
 	})
 }
 
-// bothWays runs test with each version as the first.
-func bothWays(t *testing.T, test func(c cluster, first, second release.Version)) {
+// eachRelease runs test for each released version.
+func eachRelease(t *testing.T, test func(t *testing.T, released release.Version)) {
 	t.Helper()
 	t.Parallel()
-	t.Run("last first", func(t *testing.T) { test(newCluster(t), release.Last, release.Present) })
-	t.Run("present first", func(t *testing.T) { test(newCluster(t), release.Present, release.Last) })
+	for _, format := range release.Formats {
+		t.Run(fmt.Sprint("format ", format), func(t *testing.T) { test(t, release.Released[format]) })
+	}
+}
+
+// bothWays runs test on the present version and each released one, with either as the first.
+func bothWays(t *testing.T, test func(c cluster, first, second release.Version)) {
+	t.Helper()
+	eachRelease(t, func(t *testing.T, released release.Version) {
+		t.Parallel()
+		t.Run("released first", func(t *testing.T) { test(newCluster(t), released, release.Present) })
+		t.Run("present first", func(t *testing.T) { test(newCluster(t), release.Present, released) })
+	})
 }
 
 func nothing(context.Context) error { return nil }
@@ -94,7 +106,8 @@ func TestLocksExcludeEachOtherAndBothAreServed(t *testing.T) {
 	var lastToken atomic.Int64
 	var wg sync.WaitGroup
 	for i := range 8 {
-		client, l := c.connect([]release.Version{release.Last, release.Present, release.Present, release.Present}[i%4], "node", time.Minute)
+		versions := []release.Version{release.Released[1], release.Released[2], release.Present, release.Present}
+		client, l := c.connect(versions[i%len(versions)], "node", time.Minute)
 		wg.Go(func() {
 			for range 15 {
 				if err := leaselock.Do(ctx, l, func(ctx context.Context) error {
@@ -189,41 +202,78 @@ func (c cluster) present() *leaselock.Client {
 	return client
 }
 
-func TestToTheLastReleaseALiveShareIsAHold(t *testing.T) {
-	c := newCluster(t)
-	ctx, present := t.Context(), c.present()
-	old, l := c.connect(release.Last, "old", time.Hour)
-	_, err := present.Claim(ctx, c.key, "long", leaselock.WithoutExpiry(), leaselock.WithLimit(2))
-	c.must(err)
-	_, err = present.Claim(ctx, c.key, "short", leaselock.WithTTL(time.Second), leaselock.WithLimit(2))
-	c.must(err)
+func TestToAReleaseALiveShareIsAHold(t *testing.T) {
+	eachRelease(t, func(t *testing.T, released release.Version) {
+		c := newCluster(t)
+		ctx, present := t.Context(), c.present()
+		old, l := c.connect(released, "old", time.Hour)
+		_, err := present.Claim(ctx, c.key, "long", leaselock.WithoutExpiry(), leaselock.WithLimit(2))
+		c.must(err)
+		_, err = present.Claim(ctx, c.key, "short", leaselock.WithTTL(time.Second), leaselock.WithLimit(2))
+		c.must(err)
 
-	served := make(chan error, 1)
-	go func() { served <- leaselock.Do(ctx, l, nothing) }()
-	c.shows(old, "leaselock-shares", "old")
-	time.Sleep(3 * time.Second)
-	c.wantErr(old.Claim(ctx, c.key, "old", func(holder string) bool { t.Errorf("it was asked about %q", holder); return true }), old.ErrHeld)
-	if n, err := old.Prune(ctx, c.key.Namespace); n != 0 || err != nil || len(served) > 0 {
-		t.Fatalf("it pruned %d, with the error %v, and entered %d times", n, err, len(served))
-	}
-	c.must(present.Unclaim(ctx, c.key, "long")) // Only a dead share is left.
-	c.must(<-served)
+		served := make(chan error, 1)
+		go func() { served <- leaselock.Do(ctx, l, nothing) }()
+		c.shows(old, "leaselock-shares", "old")
+		time.Sleep(3 * time.Second)
+		c.wantErr(old.Claim(ctx, c.key, "old", func(holder string) bool {
+			if holder != "long" && holder != "short" {
+				t.Errorf("it was asked about %q", holder)
+			}
+			return false
+		}), old.ErrHeld)
+		if n, err := old.Prune(ctx, c.key.Namespace); n != 0 || err != nil || len(served) > 0 {
+			t.Fatalf("it pruned %d, with the error %v, and entered %d times", n, err, len(served))
+		}
+		c.must(present.Unclaim(ctx, c.key, "long")) // Only a dead share is left.
+		c.must(<-served)
 
-	s, err := present.Claim(ctx, c.key, "next", leaselock.WithTTL(time.Hour), leaselock.WithLimit(1))
-	if err != nil || s.Slot != 0 {
-		t.Fatalf("got %+v and %v: the dead share came back", s, err)
-	}
+		s, err := present.Claim(ctx, c.key, "next", leaselock.WithTTL(time.Hour), leaselock.WithLimit(1))
+		if err != nil || s.Slot != 0 {
+			t.Fatalf("got %+v and %v: the dead share came back", s, err)
+		}
+	})
 }
 
-func TestAReasonIsNotShownForTheLastReleasesHold(t *testing.T) {
+func TestAReasonIsNotShownForAReleasesHold(t *testing.T) {
+	eachRelease(t, func(t *testing.T, released release.Version) {
+		c := newCluster(t)
+		ctx, present := t.Context(), c.present()
+		old, _ := c.connect(released, "old", time.Hour)
+		_, err := present.Claim(ctx, c.key, "machine", leaselock.WithTTL(time.Hour), leaselock.WithReason("upgrade"))
+		c.must(err)
+		c.must(old.Unclaim(ctx, c.key, "machine"))
+		c.must(old.Claim(ctx, c.key, "machine", nil))
+		if s, err := present.Inspect(ctx, c.key); err != nil || s.Holder != "machine" || s.Reason != "" {
+			t.Fatalf("got %+v and %v, want no reason", s, err)
+		}
+	})
+}
+
+func TestSharesOfFormat2AndThePresentKeepOneLimit(t *testing.T) {
 	c := newCluster(t)
-	ctx, present := t.Context(), c.present()
-	old, _ := c.connect(release.Last, "old", time.Hour)
-	_, err := present.Claim(ctx, c.key, "machine", leaselock.WithTTL(time.Hour), leaselock.WithReason("upgrade"))
-	c.must(err)
-	c.must(old.Unclaim(ctx, c.key, "machine"))
-	c.must(old.Claim(ctx, c.key, "machine", nil))
-	if s, err := present.Inspect(ctx, c.key); err != nil || s.Holder != "machine" || s.Reason != "" {
-		t.Fatalf("got %+v and %v, want no reason", s, err)
+	var inSlot [2]atomic.Int32
+	var wg sync.WaitGroup
+	for i := range 4 {
+		client, _ := c.connect([]release.Version{release.Released[2], release.Present}[i%2], "node", time.Minute)
+		l, err := client.NewSemaphore(c.key, len(inSlot))
+		c.must(err)
+		wg.Go(func() {
+			for range 8 {
+				err := leaselock.Do(t.Context(), l, func(ctx context.Context) error {
+					slot, _ := client.Slot(ctx, l)
+					defer inSlot[slot].Add(-1)
+					if inSlot[slot].Add(1) != 1 {
+						return errors.New("two shares in one slot")
+					}
+					time.Sleep(20 * time.Millisecond)
+					return nil
+				})
+				if err != nil {
+					t.Error(err)
+				}
+			}
+		})
 	}
+	wg.Wait()
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/leaselock/leaselock"
 )
 
-// Present is the Version in the checkout. Relaunch compiles a copy of this file against the last release, so
-// it may use only what that has too.
+// Present is the Version in the checkout. Relaunch compiles a copy of this file against each release, so
+// it may use only what all of them have.
 func Present(cfg *rest.Config, o Options) (*Client, error) {
 	c, err := leaselock.NewForConfig(cfg, leaselock.WithIdentity(o.Identity), leaselock.WithTTL(o.TTL),
 		leaselock.WithMaxClockSkew(o.Skew), leaselock.WithLogger(logr.Discard()))
@@ -19,7 +19,7 @@ func Present(cfg *rest.Config, o Options) (*Client, error) {
 		return nil, err
 	}
 	names, err := c.NewRegistry("app")
-	return &Client{
+	client := &Client{
 		ErrHeld: leaselock.ErrHeld, ErrLost: leaselock.ErrLost, ErrNotHeld: leaselock.ErrNotHeld,
 		Token: leaselock.Token, Depth: leaselock.Depth, Names: names,
 		NewLock: func(key types.NamespacedName) (Locker, error) { return c.NewLock(key) },
@@ -45,5 +45,21 @@ func Present(cfg *rest.Config, o Options) (*Client, error) {
 			return c.ForceRelease(ctx, s)
 		},
 		Prune: func(ctx context.Context, namespace string) (int, error) { return c.Prune(ctx, namespace, nil, 0) },
-	}, err
+	}
+	addShares(client, c)
+	return client, err
+}
+
+// addShares finds the methods for shares at run time, since format 1 lacks them.
+func addShares(to *Client, from any) {
+	type semaphores interface {
+		NewSemaphore(types.NamespacedName, int, ...leaselock.Option) (*leaselock.Lock, error)
+	}
+	type share interface {
+		Slot(context.Context) (int, bool)
+	}
+	if c, ok := from.(semaphores); ok {
+		to.NewSemaphore = func(key types.NamespacedName, limit int) (Locker, error) { return c.NewSemaphore(key, limit) }
+		to.Slot = func(ctx context.Context, l Locker) (int, bool) { return l.(share).Slot(ctx) }
+	}
 }

@@ -1,24 +1,29 @@
-// Package release puts the last released version of the library beside the present one, in one program, so that
-// tests and benchmarks can run both against one server. It builds that version from git, through an overlay that
+// Package release puts the released versions of the library beside the present one, in one program, so that
+// tests and benchmarks can run them against one server. It builds those versions from git, through an overlay that
 // leaves the checkout alone.
 package release
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 )
 
-// Commit is the last release.
-const Commit = "71b522e"
+// commits has the release that introduced each stored format.
+var commits = map[int]string{1: "71b522e", 2: "1319703"}
+
+// Formats lists the stored formats of the releases, oldest first.
+var Formats = slices.Sorted(maps.Keys(commits))
 
 // A Version makes Clients.
 type Version func(*rest.Config, Options) (*Client, error)
 
-// Last is the last release. It is nil until the program has been through Relaunch.
-var Last Version
+// Released has the release of each format. It is empty until the program has been through Relaunch.
+var Released = map[int]Version{}
 
 // Options is a Client's settings.
 type Options struct {
@@ -45,8 +50,11 @@ type Client struct {
 	ErrHeld, ErrLost, ErrNotHeld error
 
 	NewLock func(types.NamespacedName) (Locker, error)
-	Token   func(context.Context) (int64, bool)
-	Depth   func(context.Context) int
+	// NewSemaphore is nil in format 1, which has no shares.
+	NewSemaphore func(key types.NamespacedName, limit int) (Locker, error)
+	Slot         func(context.Context, Locker) (int, bool)
+	Token        func(context.Context) (int64, bool)
+	Depth        func(context.Context) int
 
 	// Claim takes over from any holder for which gone, if not nil, reports true.
 	Claim        func(ctx context.Context, key types.NamespacedName, holder string, gone func(holder string) bool) error

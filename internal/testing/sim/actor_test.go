@@ -115,6 +115,9 @@ func (a *actor) grantIn(held context.Context, l limited) grant {
 		g.slot, _ = present.Slot(held)
 	} else {
 		g.token, _ = a.api.Token(held)
+		if l.limit > 0 {
+			g.slot, _ = a.api.Slot(held, l.Locker)
+		}
 	}
 	return g
 }

@@ -92,7 +92,7 @@ func (w *world) admit(lease *coordinationv1.Lease, opts memstore.Options) {
 		return
 	}
 	sameHolder := holder == ptr.Deref(before.Spec.HolderIdentity, "")
-	// The last release leaves the label behind, and writes no terms.
+	// Format 1 leaves the label behind, and writes no terms.
 	if lease.Labels["leaselock/turn"] != "" && !sameHolder && lease.Annotations["leaselock/terms"] != before.Annotations["leaselock/terms"] {
 		if before.Spec.HolderIdentity != nil {
 			w.totals.handOvers.Add(1)

@@ -21,14 +21,14 @@ type limited struct {
 	limit int
 }
 
-// process is a Client, of this version or of the last release, whose goroutines share its Locks.
+// process is a Client, of this version or of a release, whose goroutines share its Locks.
 type process struct {
 	*world
 	net *network
 	api *release.Client // the errors and functions of its version
 	ttl time.Duration
 
-	client      *leaselock.Client // nil in the last release
+	client      *leaselock.Client // nil in a release
 	names       *leaselock.Registry
 	locks       map[string][]limited
 	sharedCount map[string]*leaselock.Lock
@@ -97,12 +97,19 @@ func (w *world) newProcess(id uint64, identity string) *process {
 	cfg := w.config(p.net, w.wrongClocks(d), true)
 	if w.hazards.released && id != operatorID && d.oneIn(2) {
 		var err error
-		p.api, err = release.Last(cfg, release.Options{Identity: identity, TTL: p.ttl, Skew: maxSkew})
+		p.api, err = release.Released[release.Formats[d.below(len(release.Formats))]](cfg, release.Options{Identity: identity, TTL: p.ttl, Skew: maxSkew})
 		w.must(err)
 		for _, key := range w.keys {
-			l, err := p.api.NewLock(leaseKey(key))
-			w.must(err)
-			p.locks[key] = []limited{{Locker: l}}
+			for _, limit := range w.limits {
+				l, err := p.api.NewLock(leaseKey(key))
+				if p.api.NewSemaphore == nil {
+					limit = 0
+				} else if limit > 0 {
+					l, err = p.api.NewSemaphore(leaseKey(key), limit)
+				}
+				w.must(err)
+				p.locks[key] = append(p.locks[key], limited{l, limit})
+			}
 		}
 		return p
 	}

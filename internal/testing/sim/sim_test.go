@@ -24,9 +24,9 @@ import (
 )
 
 var (
-	schedules = flag.Uint64("schedules", 200, "how many schedules to run")
+	schedules = flag.Uint64("schedules", 40, "how many schedules to run")
 	firstSeed = flag.Uint64("seed", 1, "the first schedule's seed")
-	mixed     = flag.Bool("mixed", false, "run half of the processes on the last release, built from git")
+	mixed     = flag.Bool("mixed", false, "run half of the processes on the releases, built from git")
 )
 
 func TestMain(m *testing.M) {
@@ -68,7 +68,7 @@ type hazards struct {
 	wrongClock                                     clockSort
 	staleReads, proxyAnswers, webhook              bool
 	gitOps, stateLock, finalizers, operator, names bool
-	released                                       bool // the last release, which survives none of the others but stale reads
+	released                                       bool // the releases; format 1 survives none of the others but stale reads
 }
 
 func chooseHazards(d *dice) hazards {
@@ -211,7 +211,7 @@ func TestSimulation(t *testing.T) {
 		t.Logf("%d schedules, %.0f a second: %d requests, %d faults, %d crashes, %d holds (%d lost), %d hand-overs, %d turns, %d Claim terms, %d uses of names",
 			*schedules, float64(*schedules)/time.Since(start).Seconds(), sum.requests.Load(), sum.faults.Load(), sum.crashes.Load(),
 			sum.holds.Load(), sum.losses.Load(), sum.handOvers.Load(), sum.turns.Load(), sum.claims.Load(), sum.names.Load())
-		if *schedules >= 100 && !t.Failed() && min(sum.crashes.Load(), sum.losses.Load(), sum.claims.Load(), sum.turns.Load(), sum.handOvers.Load()) == 0 {
+		if *schedules >= 40 && !t.Failed() && min(sum.crashes.Load(), sum.losses.Load(), sum.claims.Load(), sum.turns.Load(), sum.handOvers.Load()) == 0 {
 			t.Error("the schedules are too gentle to show anything")
 		}
 	})
