@@ -50,7 +50,7 @@ func (p *peer) inspect() leaselock.Status {
 }
 
 func TestClaimOnTenReconcilesAndUnclaimOnce(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		first := e.peer("a").claim("remediation", anHour)
 		spec := e.lease().Spec
 		equal(e.T, "holder", *spec.HolderIdentity, "remediation")
@@ -199,7 +199,7 @@ func TestStatus(t *testing.T) {
 }
 
 func TestForceReleaseEndsOnlyTheAcquisitionSeen(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		a, admin := e.peer("a"), e.peer("admin")
 		absent := admin.inspect()
 		must(e.T, admin.ForceRelease(e.Context(), absent, leaselock.WithDeleteOnRelease()))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"regexp"
 	"runtime"
 	"strconv"
 	"strings"
@@ -93,6 +94,8 @@ func TestAManagersClientStartsNoInformer(t *testing.T) {
 	}
 }
 
+var libraryFrame = regexp.MustCompile(`/leaselock\.|/leaselock/internal/\w+\.|StreamWatcher`)
+
 // Not parallel, so that no other test's goroutines are about.
 func TestNoGoroutineOutlivesTheLastRelease(t *testing.T) {
 	e := serverEnv(t)
@@ -101,8 +104,7 @@ func TestNoGoroutineOutlivesTheLastRelease(t *testing.T) {
 	testenv.Eventually(t, "the library's goroutines to end", func() bool {
 		stacks := make([]byte, 1<<20)
 		all := string(stacks[:runtime.Stack(stacks, true)])
-		return !strings.Contains(all, "/leaselock.") && !strings.Contains(all, "/leaselock/internal/store.") &&
-			!strings.Contains(all, "StreamWatcher")
+		return !libraryFrame.MatchString(strings.ReplaceAll(all, "/internal/testing/", "/tools/"))
 	})
 }
 

@@ -151,25 +151,26 @@ func TestTransientFaultsAreRetried(t *testing.T) {
 }
 
 func TestOnlyAWaitingCallRetriesWithoutBound(t *testing.T) {
-	e := onServer(t)
-	a := e.peer("a")
-	a.tap.Set(failWith(apierrors.NewServiceUnavailable("starting")))
-	_, err := a.lock().TryAcquire(e.Context())
-	wantAPI(t, err, apierrors.IsServiceUnavailable)
-	equal(t, "requests", a.tap.Count(), 7)
+	inMemory(t, func(e *env) {
+		a := e.peer("a")
+		a.tap.Set(failWith(apierrors.NewServiceUnavailable("starting")))
+		_, err := a.lock().TryAcquire(e.Context())
+		wantAPI(e.T, err, apierrors.IsServiceUnavailable)
+		equal(e.T, "requests", a.tap.Count(), 7)
 
-	_, err = a.lock().Acquire(e.within(3 * time.Second))
-	wantErr(t, err, context.DeadlineExceeded)
-	wantAPI(t, err, apierrors.IsServiceUnavailable)
+		_, err = a.lock().Acquire(e.within(3 * time.Second))
+		wantErr(e.T, err, context.DeadlineExceeded)
+		wantAPI(e.T, err, apierrors.IsServiceUnavailable)
 
-	var calls atomic.Int32
-	a.tap.Set(func(c testenv.Call) (*http.Response, error) {
-		if calls.Add(1) <= 10 {
-			return nil, syscall.ECONNREFUSED
-		}
-		return c.Send()
+		var calls atomic.Int32
+		a.tap.Set(func(c testenv.Call) (*http.Response, error) {
+			if calls.Add(1) <= 10 {
+				return nil, syscall.ECONNREFUSED
+			}
+			return c.Send()
+		})
+		e.acquire(e.Context(), a.lock(leaselock.WithTTL(3*time.Second)))
 	})
-	e.acquire(e.Context(), a.lock(leaselock.WithTTL(3*time.Second)))
 }
 
 func TestAnErrorOfUnknownSortEndsAWait(t *testing.T) {

@@ -24,11 +24,12 @@ func TestADeadHolderIsOutwaitedByItsOwnTTL(t *testing.T) {
 }
 
 func TestTheHoldersTTLIsHonoured(t *testing.T) {
-	e := onServer(t)
-	e.acquire(e.Context(), e.peer("a").lock(leaselock.WithTTL(time.Minute), leaselock.WithoutKeepAlive()))
-	b := e.peer("b", leaselock.WithTTL(time.Second), leaselock.WithMaxClockSkew(0))
-	_, err := b.lock().Acquire(e.within(3 * time.Second))
-	between(t, "RetryAfter", wantHeld(t, err, "a").RetryAfter, 30*time.Second, time.Minute)
+	inMemory(t, func(e *env) {
+		e.acquire(e.Context(), e.peer("a").lock(leaselock.WithTTL(time.Minute), leaselock.WithoutKeepAlive()))
+		b := e.peer("b", leaselock.WithTTL(time.Second), leaselock.WithMaxClockSkew(0))
+		_, err := b.lock().Acquire(e.within(3 * time.Second))
+		between(e.T, "RetryAfter", wantHeld(e.T, err, "a").RetryAfter, 30*time.Second, time.Minute)
+	})
 }
 
 func TestSightingsAddUpAcrossCalls(t *testing.T) {

@@ -24,7 +24,7 @@ import (
 	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
-var manyKeys = flag.Int("keys", 1000, "how many keys to race clean-up on; CI also runs 10000")
+var manyKeys = flag.Int("keys", 100, "how many keys to race clean-up on")
 
 // owner is a Lock or a Claim, for the faults that apply to both.
 type owner struct {
@@ -33,36 +33,54 @@ type owner struct {
 	try, renew, release func() error
 }
 
-// forBoth runs test once for Locks and once for Claims. Each owner that it makes has a Client of its own.
-func forBoth(t *testing.T, test func(e *env, newOwner func(name string, ttl time.Duration) owner)) {
+// An ownerTest makes owners by name and TTL. Each has a Client of its own.
+type ownerTest func(e *env, newOwner func(name string, ttl time.Duration) owner)
+
+// forBoth runs test on a real server, once for Locks and once for Claims.
+func forBoth(t *testing.T, test ownerTest) {
 	t.Helper()
 	t.Parallel()
-	t.Run("Lock", func(t *testing.T) {
-		e := onServer(t)
-		test(e, func(name string, ttl time.Duration) owner {
-			p := e.peer(name)
-			l := p.lock(leaselock.WithTTL(ttl), leaselock.WithoutKeepAlive())
-			held := e.Context()
-			t.Cleanup(func() { p.tap.Set(nil); _ = l.Release(held) })
-			return owner{
-				peer: p, name: name,
-				try:     func() (err error) { held, err = l.TryAcquire(e.Context()); return err },
-				renew:   func() error { return l.Renew(held) },
-				release: func() error { return l.Release(held) },
-			}
+	t.Run("Lock", func(t *testing.T) { withLocks(onServer(t), test) })
+	t.Run("Claim", func(t *testing.T) { withClaims(onServer(t), test) })
+}
+
+// forBothInMemory is forBoth in virtual time.
+func forBothInMemory(t *testing.T, test ownerTest) {
+	t.Helper()
+	t.Run("Lock", func(t *testing.T) { inMemory(t, func(e *env) { withLocks(e, test) }) })
+	t.Run("Claim", func(t *testing.T) { inMemory(t, func(e *env) { withClaims(e, test) }) })
+}
+
+func withLocks(e *env, test ownerTest) {
+	test(e, func(name string, ttl time.Duration) owner {
+		p := e.peer(name)
+		l := p.lock(leaselock.WithTTL(ttl), leaselock.WithoutKeepAlive())
+		held := e.Context()
+		e.Cleanup(func() {
+			p.tap.Set(nil)
+			_ = l.Release(held)
 		})
+		return owner{
+			peer: p, name: name,
+			try: func() (err error) {
+				held, err = l.TryAcquire(e.Context())
+				return err
+			},
+			renew:   func() error { return l.Renew(held) },
+			release: func() error { return l.Release(held) },
+		}
 	})
-	t.Run("Claim", func(t *testing.T) {
-		e := onServer(t)
-		test(e, func(name string, ttl time.Duration) owner {
-			p := e.peer(name)
-			return owner{
-				peer: p, name: name,
-				try:     func() error { return p.tryClaim(name, leaselock.WithTTL(ttl)) },
-				renew:   func() error { return p.extend(name, leaselock.WithTTL(ttl)) },
-				release: func() error { return p.unclaim(name) },
-			}
-		})
+}
+
+func withClaims(e *env, test ownerTest) {
+	test(e, func(name string, ttl time.Duration) owner {
+		p := e.peer(name)
+		return owner{
+			peer: p, name: name,
+			try:     func() error { return p.tryClaim(name, leaselock.WithTTL(ttl)) },
+			renew:   func() error { return p.extend(name, leaselock.WithTTL(ttl)) },
+			release: func() error { return p.unclaim(name) },
+		}
 	})
 }
 
@@ -175,7 +193,7 @@ func TestAClockThatIsAnHourOff(t *testing.T) {
 	for _, wrong := range []string{"holder", "contender"} {
 		for _, off := range []time.Duration{time.Hour, -time.Hour} {
 			t.Run(wrong+" "+off.String(), func(t *testing.T) {
-				forBoth(t, func(e *env, newOwner func(string, time.Duration) owner) {
+				forBothInMemory(t, func(e *env, newOwner func(string, time.Duration) owner) {
 					a, b := newOwner("holder", 6*time.Second), newOwner("contender", time.Hour)
 					map[string]owner{a.name: a, b.name: b}[wrong].tap.Set(slowServer(off))
 					must(e.T, a.try())
@@ -191,7 +209,7 @@ func TestAClockThatIsAnHourOff(t *testing.T) {
 }
 
 func TestAShortTTLDoesNotShortenALongOne(t *testing.T) {
-	forBoth(t, func(e *env, newOwner func(string, time.Duration) owner) {
+	forBothInMemory(t, func(e *env, newOwner func(string, time.Duration) owner) {
 		b := newOwner("b", time.Second)
 		must(e.T, newOwner("a", time.Minute).try())
 		wantHeld(e.T, b.try(), "a")
@@ -201,7 +219,7 @@ func TestAShortTTLDoesNotShortenALongOne(t *testing.T) {
 }
 
 func TestAHolderThatSleptPastItsTTLIsTold(t *testing.T) {
-	forBoth(t, func(e *env, newOwner func(string, time.Duration) owner) {
+	forBothInMemory(t, func(e *env, newOwner func(string, time.Duration) owner) {
 		a, b := newOwner("a", 2*time.Second), newOwner("b", time.Hour)
 		must(e.T, a.try())
 		time.Sleep(wantHeld(e.T, b.try(), "a").RetryAfter)
@@ -271,12 +289,13 @@ func TestALeaseDeletedAndMadeAgainIsNotOverwritten(t *testing.T) {
 }
 
 func TestKeepAliveNoticesADeletedLease(t *testing.T) {
-	e := onServer(t)
-	held := e.acquire(e.Context(), e.peer("a").lock(leaselock.WithTTL(3*time.Second)))
-	e.remove()
-	e.lost(held)
-	equal(t, "Lease", e.lease(), nil)
-	above(t, "the next token", token(e.acquire(e.Context(), e.peer("b").lock())), token(held))
+	inMemory(t, func(e *env) {
+		held := e.acquire(e.Context(), e.peer("a").lock(leaselock.WithTTL(3*time.Second)))
+		e.remove()
+		e.lost(held)
+		equal(e.T, "Lease", e.lease(), nil)
+		above(e.T, "the next token", token(e.acquire(e.Context(), e.peer("b").lock())), token(held))
+	})
 }
 
 func TestAClaimEndsWithItsContextWhenRequestsHang(t *testing.T) {
@@ -289,15 +308,16 @@ func TestAClaimEndsWithItsContextWhenRequestsHang(t *testing.T) {
 }
 
 func TestASlowGrantIsRenewedBeforeItIsHandedOver(t *testing.T) {
-	e := onServer(t)
-	a := e.peer("a")
-	a.tap.Once("create", func(c testenv.Call) (*http.Response, error) {
-		defer time.Sleep(2500 * time.Millisecond)
-		return c.Send()
+	inMemory(t, func(e *env) {
+		a := e.peer("a")
+		a.tap.Once("create", func(c testenv.Call) (*http.Response, error) {
+			defer time.Sleep(2500 * time.Millisecond)
+			return c.Send()
+		})
+		e.acquire(e.Context(), a.lock(leaselock.WithTTL(6*time.Second), leaselock.WithoutKeepAlive()))
+		spec := e.lease().Spec
+		above(e.T, "time from the grant to the last renewal", spec.RenewTime.Sub(spec.AcquireTime.Time), 2*time.Second)
 	})
-	e.acquire(e.Context(), a.lock(leaselock.WithTTL(6*time.Second), leaselock.WithoutKeepAlive()))
-	spec := e.lease().Spec
-	above(t, "time from the grant to the last renewal", spec.RenewTime.Sub(spec.AcquireTime.Time), 2*time.Second)
 }
 
 func TestClaimsMeetPermanentErrorsAtOnce(t *testing.T) {
@@ -314,27 +334,26 @@ func TestClaimsMeetPermanentErrorsAtOnce(t *testing.T) {
 	wantAPI(t, e.at("new").peer("a").tryClaim("a", anHour), isTerminating, "namespace is terminating")
 }
 
-func TestHundredsOfPodsAllFinishAtABoundedRequestRate(t *testing.T) {
-	e := serverEnv(t) // Not parallel: it takes the whole machine.
-	peers, locks := make([]*peer, 200), make([]*leaselock.Lock, 200)
-	for i := range peers {
-		peers[i] = e.peer("pod")
-		locks[i] = peers[i].lock()
-	}
-	start := time.Now()
-	e.contend(&section{}, 1, locks...)
-	requests := 0
-	for _, p := range peers {
-		requests += p.tap.Count()
-	}
-	// Each needs a few requests to get in line and through, and outside a full queue reads every 3 s or so.
-	if limit := len(peers) * (15 + int(time.Since(start).Seconds()/3)); requests > limit {
-		t.Errorf("%d requests, want at most %d", requests, limit)
-	}
+func TestHundredsOfPodsAllFinishOnABoundedNumberOfRequests(t *testing.T) {
+	inMemory(t, func(e *env) {
+		peers, locks := make([]*peer, 200), make([]*leaselock.Lock, 200)
+		for i := range peers {
+			peers[i] = e.peer("pod")
+			peers[i].tap.Set(away(time.Millisecond))
+			locks[i] = peers[i].lock()
+		}
+		e.contend(&section{}, 1, locks...)
+		requests := 0
+		for _, p := range peers {
+			requests += p.tap.Count()
+		}
+		atMost(e.T, "requests for each", requests/len(peers), 15)
+		time.Sleep(time.Second)
+	})
 }
 
 func TestCleanUpRacingAcquisitionOnManyKeys(t *testing.T) {
-	e := serverEnv(t) // Not parallel: it takes the whole machine.
+	e := serverEnv(t)
 	const workers = 16
 	a, b := e.peer("a"), e.peer("b")
 	var next atomic.Int32

@@ -88,7 +88,7 @@ func TestWhatIsStored(t *testing.T) {
 }
 
 func TestWhatWasStoredIsRead(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		for name, want := range map[string]string{
 			"format-1/lock": "node-a [node-b]", "format-1/free": " []", "format-1/claim": "machine-0 []",
 			"format-1/name": "none []", "format-1/name-locked": "locked []",

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"net/http"
 	"strconv"
 	"testing"
 	"testing/synctest"
@@ -13,84 +11,66 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/sets"
 	coreapply "k8s.io/client-go/applyconfigurations/core/v1"
-	"k8s.io/client-go/transport"
+	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	controllerfake "sigs.k8s.io/controller-runtime/pkg/client/fake"
 	"sigs.k8s.io/controller-runtime/pkg/client/interceptor"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
 	"github.com/leaselock/leaselock"
+	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
-
-// laggingWatches delays all that a watch delivers by 20 ms.
-type laggingWatches struct{ next http.RoundTripper }
-
-type laggingBody struct{ io.ReadCloser }
-
-func (b laggingBody) Read(p []byte) (int, error) {
-	defer time.Sleep(20 * time.Millisecond)
-	return b.ReadCloser.Read(p)
-}
-
-func (l laggingWatches) RoundTrip(req *http.Request) (*http.Response, error) {
-	resp, err := l.next.RoundTrip(req)
-	if err == nil && req.URL.Query().Has("watch") {
-		resp.Body = laggingBody{resp.Body}
-	}
-	return resp, err
-}
 
 func configMap(namespace, name string) *corev1.ConfigMap {
 	return &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name}}
 }
 
+// Each manager's watches deliver nothing, so its cache is certain to lag.
 func TestTwoManagersWithLaggingCachesNeedGuard(t *testing.T) {
-	const allocations = 60
-	for _, guarded := range []bool{false, true} {
+	for guarded, want := range map[bool]string{false: "0 0 0 0", true: "0 1 2 3"} {
 		t.Run(fmt.Sprint("guarded=", guarded), func(t *testing.T) {
 			e := onServer(t)
-			cfg := e.plane.Config()
-			cfg.WrapTransport = transport.WrapperFunc(func(next http.RoundTripper) http.RoundTripper { return laggingWatches{next} })
+			proxy := testenv.StartProxy(t, e.plane.Env.ControlPlane.APIServer.HostPort())
 			var clients []client.Client
 			for range 2 {
-				mgr := e.manager(cfg, manager.Options{})
-				e.run(mgr)
-				c := mgr.GetClient()
-				if guarded {
-					c = leaselock.Guard(c, mgr.GetAPIReader())
-				}
-				must(t, c.List(e.Context(), &corev1.ConfigMapList{}))
-				clients = append(clients, c)
+				clients = append(clients, e.clientWithCacheBehind(proxy, guarded))
 			}
-			given := sets.New[int]()
-			together(2, func(i int) {
-				l := e.peer("manager").lock(anHour)
-				for n := range allocations / 2 {
-					if err := leaselock.Do(e.Context(), l, func(ctx context.Context) error {
-						var all corev1.ConfigMapList
-						if err := clients[i].List(ctx, &all, client.InNamespace(e.key.Namespace)); err != nil {
-							return err
-						}
-						pod := configMap(e.key.Namespace, fmt.Sprint("pod-", i, "-", n))
-						pod.Data = map[string]string{"address": strconv.Itoa(len(all.Items))}
-						return clients[i].Create(ctx, pod)
-					}); err != nil {
-						t.Error(err)
+			proxy.Gate.Lock()
+			defer proxy.Gate.Unlock()
+			var addresses turns
+			for n := range 4 {
+				c := clients[n%2]
+				must(t, leaselock.Do(e.Context(), e.peer("manager").lock(anHour), func(ctx context.Context) error {
+					var all corev1.ConfigMapList
+					if err := c.List(ctx, &all, client.InNamespace(e.key.Namespace)); err != nil {
+						return err
 					}
-				}
-			})
-			var all corev1.ConfigMapList
-			must(t, e.ctrl.List(e.Context(), &all, client.InNamespace(e.key.Namespace)))
-			for _, pod := range all.Items {
-				address, _ := strconv.Atoi(pod.Data["address"])
-				given.Insert(address)
+					addresses.note(strconv.Itoa(len(all.Items)))
+					return c.Create(ctx, configMap(e.key.Namespace, fmt.Sprint("pod-", n)))
+				}))
 			}
-			t.Logf("%d duplicates in %d", allocations-given.Len(), allocations)
-			equal(t, "there are no duplicates", given.Len() == allocations, guarded)
+			equal(t, "addresses", addresses.String(), want)
 		})
 	}
+}
+
+// clientWithCacheBehind returns a running manager's client, whose cache of ConfigMaps is filled through proxy.
+func (e *env) clientWithCacheBehind(proxy *testenv.Proxy, guarded bool) client.Client {
+	mgr := e.manager(e.plane.Config(), manager.Options{
+		NewCache: func(cfg *rest.Config, opts cache.Options) (cache.Cache, error) {
+			cfg = rest.CopyConfig(cfg)
+			cfg.Host, opts.HTTPClient = "https://"+proxy.Address, nil
+			return cache.New(cfg, opts)
+		},
+	})
+	e.run(mgr)
+	must(e.T, mgr.GetClient().List(e.Context(), &corev1.ConfigMapList{}))
+	if guarded {
+		return leaselock.Guard(mgr.GetClient(), mgr.GetAPIReader())
+	}
+	return mgr.GetClient()
 }
 
 func TestGuardNamesTheFixForACacheIndex(t *testing.T) {

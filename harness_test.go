@@ -40,10 +40,7 @@ import (
 func TestMain(m *testing.M) {
 	ctrllog.SetLogger(logr.Discard())
 	klog.SetLogger(logr.Discard())
-	// The tests mostly sleep, so more can run at once than there are cores.
-	if err := flag.Set("test.parallel", "8"); err != nil {
-		panic(err)
-	}
+	testenv.RunMoreAtOnce()
 	testenv.Main(m)
 }
 
@@ -182,8 +179,23 @@ func inVirtualTime(t *testing.T, test func(*env)) {
 	t.Run("Memory", func(t *testing.T) { inMemory(t, test) })
 }
 
-// everywhere runs test with each constructor on a real server, on each fake, and in memory.
+var allBackEnds = flag.Bool("all-back-ends", false, "run every test of behaviour as part of the conformance suite")
+
+// everywhere runs a test of behaviour in memory and on a real server.
 func everywhere(t *testing.T, test func(*env)) {
+	t.Helper()
+	if *allBackEnds {
+		conformance(t, test)
+		return
+	}
+	t.Parallel()
+	t.Run("Memory", func(t *testing.T) { inMemory(t, test) })
+	t.Run("NewForConfig", func(t *testing.T) { test(onServer(t)) })
+}
+
+// conformance runs test on each back end: each constructor on a real server, each fake, and memory. The tests
+// that call it are the conformance suite. Between them they send every kind of request that the library has.
+func conformance(t *testing.T, test func(*env)) {
 	t.Helper()
 	t.Parallel()
 	inVirtualTime(t, test)
@@ -429,6 +441,13 @@ func above[T cmp.Ordered](tb testing.TB, what string, got, floor T) {
 	tb.Helper()
 	if got <= floor {
 		tb.Fatalf("%s = %v, want more than %v", what, got, floor)
+	}
+}
+
+func atMost[T cmp.Ordered](tb testing.TB, what string, got, limit T) {
+	tb.Helper()
+	if got > limit {
+		tb.Fatalf("%s = %v, want at most %v", what, got, limit)
 	}
 }
 

@@ -23,15 +23,16 @@ func TestLossIsSignalledBeforeAnotherHolds(t *testing.T) {
 }
 
 func TestALossNamesItsCause(t *testing.T) {
-	e := onServer(t)
-	var log logBook
-	a := e.peer("a", leaselock.WithLogger(log.logger()))
-	held := e.acquire(e.Context(), a.lock(leaselock.WithTTL(3*time.Second)))
-	a.tap.Set(unreachable)
-	e.lost(held)
-	wantErr(t, context.Cause(held), syscall.ECONNREFUSED)
-	equal(t, "depth", leaselock.Depth(held), 1)
-	log.await(t, "Lost a lock", 1)
+	inMemory(t, func(e *env) {
+		var log logBook
+		a := e.peer("a", leaselock.WithLogger(log.logger()))
+		held := e.acquire(e.Context(), a.lock(leaselock.WithTTL(3*time.Second)))
+		a.tap.Set(unreachable)
+		e.lost(held)
+		wantErr(e.T, context.Cause(held), syscall.ECONNREFUSED)
+		equal(e.T, "depth", leaselock.Depth(held), 1)
+		log.await(e.T, "Lost a lock", 1)
+	})
 }
 
 func TestTheMarginIsAThirdOfTheTTLUpToFiveSeconds(t *testing.T) {
@@ -58,7 +59,7 @@ func TestKeepAliveHoldsForManyTTLs(t *testing.T) {
 }
 
 func TestAfterLossEveryCallSaysSo(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		l := e.peer("a").lock(leaselock.WithTTL(time.Hour))
 		outer := e.acquire(e.Context(), l)
 		inner := e.acquire(context.WithoutCancel(outer), l)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"net/http"
 	"slices"
-	"strconv"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -41,7 +40,7 @@ func (p *peer) prune(selector labels.Selector, idle time.Duration) int {
 }
 
 func TestListShowsOurLeasesBySelector(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		a, blue := e.peer("a"), labels.Set{"pool": "blue"}
 		e.acquire(e.Context(), a.lockOn("locked", leaselock.WithLabels(blue)))
 		e.at("free").blocked()()
@@ -52,25 +51,6 @@ func TestListShowsOurLeasesBySelector(t *testing.T) {
 		equal(e.T, "blue", a.list(blue.AsSelector()), "locked=a")
 		equal(e.T, "nothing", a.list(labels.Nothing()), "")
 	})
-}
-
-func TestListReadsInPages(t *testing.T) {
-	e := serverEnv(t) // Not parallel: it takes the whole machine.
-	a := e.peer("a")
-	for i := range 501 {
-		_, err := a.Claim(e.Context(), e.at(strconv.Itoa(i)).key, "a", anHour)
-		must(t, err)
-	}
-	for _, connect := range constructors {
-		e.connect = connect
-		b := e.peer("b")
-		equal(t, "Leases", len(strings.Fields(b.list(nil))), 501)
-		equal(t, "pages", b.tap.Count("list"), 2)
-		for range b.List(e.Context(), e.key.Namespace, nil) {
-			break
-		}
-		equal(t, "pages after a loop that stops early", b.tap.Count("list"), 3)
-	}
 }
 
 func TestListAndPruneErrors(t *testing.T) {

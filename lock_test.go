@@ -52,7 +52,7 @@ func (e *env) contend(s *section, rounds int, locks ...*leaselock.Lock) {
 }
 
 func TestOneHoldAtATime(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		// Two replicas with one host name; workers that share a Lock; workers with a Lock each.
 		a, b := e.peer("node"), e.peer("node")
 		shared := a.lock()
@@ -76,7 +76,7 @@ func TestTryAcquireNamesTheHolder(t *testing.T) {
 }
 
 func TestTheRecordIsAnOrdinaryLease(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		l := e.peer("a").lock()
 		var holders []string
 		for i := range int32(2) {
@@ -159,7 +159,7 @@ func TestReleaseWhoseReplyIsLostSucceeds(t *testing.T) {
 }
 
 func TestTokensRise(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		_, ok := leaselock.Token(e.Context())
 		equal(e.T, "a plain context has a token", ok, false)
 		var s section
@@ -237,7 +237,7 @@ func TestAnUncontendedCycleIsTwoRequests(t *testing.T) {
 }
 
 func TestMetadataIsAddedAndOthersIsKept(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		theirs := metav1.OwnerReference{APIVersion: "v1", Kind: "Node", Name: "theirs", UID: "1"}
 		ours := metav1.OwnerReference{APIVersion: "v1", Kind: "Node", Name: "ours", UID: "2"}
 		a := e.peer("a", leaselock.WithLabels(map[string]string{"a/default": "1"}))
@@ -276,7 +276,7 @@ func TestAHoldSurvivesLosingItsAnnotations(t *testing.T) {
 }
 
 func TestDeleteOnRelease(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		var locks []*leaselock.Lock
 		for range 4 {
 			locks = append(locks, e.peer("a").lock(leaselock.WithDeleteOnRelease()))

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -74,24 +75,26 @@ func TestMetricsOfTwoClientsOnOneRegistry(t *testing.T) {
 }
 
 func TestMetricsOfFailures(t *testing.T) {
-	e := onServer(t)
-	registry := prometheus.NewRegistry()
-	a := e.peer("a", leaselock.WithMetrics(registry))
-	l := a.lock(anHour)
-	held := e.acquire(e.Context(), l)
-	e.steal("thief")
-	wantErr(t, l.Release(held), leaselock.ErrLost)
+	inMemory(t, func(e *env) {
+		registry := prometheus.NewRegistry()
+		a := e.peer("a", leaselock.WithMetrics(registry))
+		l := a.lock(anHour)
+		held := e.acquire(e.Context(), l)
+		e.steal("thief")
+		wantErr(e.T, l.Release(held), leaselock.ErrLost)
 
-	held = e.acquire(e.Context(), a.lockOn("cut-off", leaselock.WithTTL(3*time.Second)))
-	a.tap.Set(unreachable)
-	e.lost(held)
-	_, err := l.TryAcquire(e.Context())
-	got := gather(t, registry)
-	wantAPI(t, err, failed)
-	equal(t, "errors", got["acquisitions_total lock error"], 1)
-	equal(t, "holds taken", got["losses_total taken"], 1)
-	equal(t, "holds expired", got["losses_total expired"], 1)
-	above(t, "failed renewals", got["renewal_failures_total"], 0)
+		held = e.acquire(e.Context(), a.lockOn("cut-off", leaselock.WithTTL(3*time.Second)))
+		a.tap.Set(unreachable)
+		e.lost(held)
+		_, err := l.TryAcquire(e.Context())
+		synctest.Wait()
+		got := gather(e.T, registry)
+		wantAPI(e.T, err, failed)
+		equal(e.T, "errors", got["acquisitions_total lock error"], 1)
+		equal(e.T, "holds taken", got["losses_total taken"], 1)
+		equal(e.T, "holds expired", got["losses_total expired"], 1)
+		above(e.T, "failed renewals", got["renewal_failures_total"], 0)
+	})
 }
 
 func TestSeriesAreFixedAndDocumented(t *testing.T) {

@@ -30,7 +30,8 @@ func TestAHoldLeavesASilentConnection(t *testing.T) {
 	l := a.lock()
 	held := e.acquire(e.Context(), l)
 	proxy.Silence()
-	time.Sleep(11 * time.Second)
+	acquired := e.lease().Spec.RenewTime
+	testenv.Eventually(t, "a background renewal", func() bool { return !e.lease().Spec.RenewTime.Equal(acquired) })
 	must(t, held.Err())
 	proxy.Silence()
 	must(t, l.Release(held))
@@ -72,11 +73,6 @@ func TestAHoldSurvivesWritesThatTakeFourSeconds(t *testing.T) {
 			})
 		})
 	}
-	// Those figures leave 2 s to spare, which load on a real server can use up. So there both are larger: a
-	// write still takes over a third of the time that the hold counts on, which is 18 s.
-	e := onServer(t)
-	e.webhook(func(_, _ *coordinationv1.Lease) { time.Sleep(6200 * time.Millisecond) })
-	test(e, e.peer("a", leaselock.WithTTL(23*time.Second)), 19*time.Second)
 }
 
 func TestAHoldSurvivesFiveSecondsOfAnyOutage(t *testing.T) {

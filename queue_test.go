@@ -145,15 +145,16 @@ func TestAWaiterGetsTheNextTurnFromALoopingHolder(t *testing.T) {
 }
 
 func TestOneClientsGoroutinesNeedNoQueueAndNoWatch(t *testing.T) {
-	e := onServer(t)
-	a := e.peer("a", anHour)
-	e.contend(&section{}, 1, slices.Repeat([]*leaselock.Lock{a.lock()}, 100)...)
-	equal(t, "writes", a.tap.Writes(), 101) // Each release is the next one's grant.
-	equal(t, "reads and watches", a.tap.Count("get", "watch"), 1)
+	inMemory(t, func(e *env) {
+		a := e.peer("a", anHour)
+		e.contend(&section{}, 1, slices.Repeat([]*leaselock.Lock{a.lock()}, 100)...)
+		equal(e.T, "writes", a.tap.Writes(), 101) // Each release is the next one's grant.
+		equal(e.T, "reads and watches", a.tap.Count("get", "watch"), 1)
+	})
 }
 
 func TestACancelledWaiterLeaves(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		e.blocked()
 		before := len(e.lease().Annotations)
 		ctx, cancel := context.WithCancel(e.Context())
@@ -272,25 +273,26 @@ func TestMalformedEntriesAreIgnoredAndCleared(t *testing.T) {
 }
 
 func TestACrowdFitsTheCapAndAllFinish(t *testing.T) {
-	e := onServer(t)
-	release := e.blocked()
-	peers, observer := make([]*peer, 50), e.peer("observer")
-	var served turns
-	for i := range peers {
-		peers[i] = e.peer("p")
-		served.take(e, "p", peers[i].lock())
-	}
-	sum := func(verb string) (n int) {
-		for _, p := range peers {
-			n += p.tap.Count(verb)
+	inMemory(t, func(e *env) {
+		release := e.blocked()
+		peers, observer := make([]*peer, 50), e.peer("observer")
+		var served turns
+		for i := range peers {
+			peers[i] = e.peer("p")
+			served.take(e, "p", peers[i].lock())
 		}
-		return n
-	}
-	testenv.Eventually(t, "a full queue", func() bool { return len(observer.inspect().Waiters) == slots && sum("watch") >= slots })
-	time.Sleep(time.Second)
-	equal(t, "watches", sum("watch"), slots)
-	release()
-	served.were(e, slices.Repeat([]string{"p"}, len(peers))...)
+		sum := func(verb string) (n int) {
+			for _, p := range peers {
+				n += p.tap.Count(verb)
+			}
+			return n
+		}
+		testenv.Eventually(e.T, "a full queue", func() bool { return len(observer.inspect().Waiters) == slots && sum("watch") >= slots })
+		time.Sleep(time.Second)
+		equal(e.T, "watches", sum("watch"), slots)
+		release()
+		served.were(e, slices.Repeat([]string{"p"}, len(peers))...)
+	})
 }
 
 func TestANewcomerWritesNothingToASwampedServerYetIsNotKeptOut(t *testing.T) {

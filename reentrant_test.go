@@ -122,7 +122,7 @@ func TestSharedCountBelongsToTheLockValue(t *testing.T) {
 }
 
 func TestReentryAndRenewMoveRenewTime(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		l := e.peer("a").lock(leaselock.WithoutKeepAlive(), leaselock.WithTTL(time.Hour))
 		held := e.acquire(e.Context(), l)
 		first := e.lease().Spec

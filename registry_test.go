@@ -52,7 +52,7 @@ func (e *env) owns(name string, want types.NamespacedName) {
 }
 
 func TestRegisterAndDeregister(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		ctx, a := e.Context(), e.peer("a")
 		r := a.names()
 		for _, name := range []string{"the-name", "The-Name", "", "a/b \"~", "池", "\xff", "\xfe", strings.Repeat("é", 1<<18)} {
@@ -141,7 +141,7 @@ func TestKorifisOlderRecordsAndAbandonedLocks(t *testing.T) {
 }
 
 func TestRename(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		ctx, r := e.Context(), e.peer("a").names()
 		must(e.T, r.Register(ctx, "", "old", app1))
 		must(e.T, r.Register(ctx, "", "taken", app2))

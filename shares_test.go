@@ -33,7 +33,7 @@ func (p *peer) claimShare(holder string, limit int) leaselock.Status {
 }
 
 func TestASemaphoreKeepsItsLimitAndItsSlots(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		const limit = 3
 		var mu sync.Mutex
 		var lastToken [limit]int64
@@ -100,7 +100,7 @@ func TestAWriterThatAlsoReadsKeepsOthersOutUntilBothAreReleased(t *testing.T) {
 }
 
 func TestAClaimKeepsOneSlotAcrossRestarts(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		for range 2 {
 			for slot, node := range []string{"n0", "n1"} {
 				s := e.peer("restarted").claimShare(node, 2)

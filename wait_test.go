@@ -37,14 +37,11 @@ func TestAWaiterWakesByWatch(t *testing.T) {
 			e := onServer(t)
 			e.connect = connect
 			b := e.peer("b")
-			var before int // Load can add to the reads that it makes on its way into the queue.
+			// Once it watches, no read is answered, so only the watch can let it in.
 			e.handOver(b, func() {
 				testenv.Eventually(t, "a watch", func() bool { return b.tap.Count("watch") > 0 })
-				before = b.tap.Count("get")
-				time.Sleep(time.Second)
+				b.tap.Set(forVerb("get", testenv.Call.Swallow))
 			})
-			equal(t, "watches", b.tap.Count("watch"), 1)
-			equal(t, "reads while it watched", b.tap.Count("get")-before, 0)
 		})
 	}
 	inMemory(t, func(e *env) {
@@ -173,7 +170,7 @@ func TestAWaiterWithAUselessWatchIsNotStarved(t *testing.T) {
 }
 
 func TestAWaiterSeesTheLeaseDeleted(t *testing.T) {
-	everywhere(t, func(e *env) {
+	conformance(t, func(e *env) {
 		e.plant(heldSpec("other", time.Hour, 0))
 		b := e.start(e.Context(), e.peer("b").lock())
 		e.waiting(b)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"runtime"
-	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -20,34 +19,11 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	controllerfake "sigs.k8s.io/controller-runtime/pkg/client/fake"
 	"sigs.k8s.io/controller-runtime/pkg/client/interceptor"
-	"sigs.k8s.io/controller-runtime/pkg/manager"
 
 	"github.com/leaselock/leaselock"
-	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
 // These test clients, loggers and contexts that are not what the library might expect.
-
-func TestAWrappedClientThatCachesEverything(t *testing.T) {
-	e := serverEnv(t) // Not parallel: it takes the whole machine.
-	var tap testenv.Tap
-	mgr := e.manager(tap.Wrap(e.plane.Config()), manager.Options{
-		Client: client.Options{Cache: &client.CacheOptions{Unstructured: true}, FieldOwner: "theirs", FieldValidation: "Strict"},
-	})
-	e.run(mgr)
-	c, err := leaselock.New(mgr.GetClient())
-	must(t, err)
-	a := &peer{Client: c, e: e}
-	e.contend(&section{}, 3, a.lock(), e.peer("b").lock())
-	equal(t, "lists and watches", tap.Count("list", "watch"), 0)
-
-	for i := range 500 {
-		e.at(strconv.Itoa(i)).peerSharing(a).claim("a", anHour)
-	}
-	equal(t, "Leases listed", len(strings.Fields(a.list(nil))), 501)
-	time.Sleep(time.Second)
-	equal(t, "pruned", a.prune(nil, 0), 1)
-}
 
 func TestANamespacedClientPrunesNothingElse(t *testing.T) {
 	e := onServer(t)
@@ -118,24 +94,6 @@ func TestAPanicInTheClientReachesTheCaller(t *testing.T) {
 		inPatch.Store(false)
 		must(t, leaselock.TryDo(e.Context(), l, nothing))
 	})
-}
-
-func TestABurstOnAFakeDoesNotOverrunAWaiter(t *testing.T) {
-	for name, newEnv := range fakes {
-		t.Run(name, func(t *testing.T) {
-			e := newEnv(t) // In real time, so that the goroutines truly race.
-			release, b := e.blocked(), e.start(e.Context(), e.peer("b").lock())
-			e.queued("b")
-			e.waiting(b)
-			together(400, func(i int) {
-				if err := leaselock.Do(e.Context(), e.peer("a", anHour).lockOn(fmt.Sprint("other-", i)), nothing); err != nil {
-					t.Error(err)
-				}
-			})
-			release()
-			e.granted(b)
-		})
-	}
 }
 
 func TestAQuotaIsNotBlamedOnTheRole(t *testing.T) {

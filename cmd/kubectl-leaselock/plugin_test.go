@@ -35,6 +35,7 @@ func TestMain(m *testing.M) {
 		main()
 		return
 	}
+	testenv.RunMoreAtOnce()
 	testenv.Main(m)
 }
 

@@ -69,15 +69,14 @@ func agent(node string) string {
 }
 
 func story(ctx context.Context, s demo.Stage) error {
-	kubeconfig, kubeconfigErr := s.Kubeconfig()
 	self, selfErr := os.Executable()
 	locks, err := leaselock.NewForConfig(s.Config())
-	if err := errors.Join(kubeconfigErr, selfErr, err); err != nil {
+	if err := errors.Join(selfErr, err); err != nil {
 		return err
 	}
 	ask := func(node, when string) error {
 		cmd := exec.CommandContext(ctx, self)
-		cmd.Env = append(os.Environ(), envNode+"="+node, envKubeconfig+"="+kubeconfig)
+		cmd.Env = append(os.Environ(), envNode+"="+node, envKubeconfig+"="+s.Kubeconfig)
 		output, err := cmd.StdoutPipe()
 		if err == nil {
 			err = cmd.Start()

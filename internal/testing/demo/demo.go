@@ -14,6 +14,8 @@ import (
 
 	"github.com/go-logr/logr"
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 	"sigs.k8s.io/controller-runtime/pkg/log"
@@ -23,10 +25,21 @@ import (
 
 // Stage is what an example runs on.
 type Stage struct {
-	*testenv.Plane
-	Admin client.Client
-	out   io.Writer
+	Kubeconfig string // the path of an administrator's
+	Admin      client.Client
+	// Env is the control plane, unless that is shared with other examples.
+	Env *envtest.Environment
+
+	config *rest.Config
+	out    io.Writer
 }
+
+// SharedPlane is the environment variable by which the examples' test lends them all one control plane. It has
+// the path of that plane's kubeconfig.
+const SharedPlane = "LEASELOCK_DEMO_PLANE"
+
+// Config returns an administrator's config, which the caller may change.
+func (s Stage) Config() *rest.Config { return rest.CopyConfig(s.config) }
 
 // Say prints one line of the example's story.
 func (s Stage) Say(words ...string) { fmt.Fprintln(s.out, strings.Join(words, " ")) }
@@ -55,20 +68,30 @@ func Test(t *testing.T, want string, story Story, configure ...func(*envtest.Env
 	}
 }
 
-func tell(ctx context.Context, out io.Writer, story Story, configure []func(*envtest.Environment)) error {
+func tell(ctx context.Context, out io.Writer, story Story, configure []func(*envtest.Environment)) (err error) {
 	log.SetLogger(logr.Discard())
-	plane, err := testenv.Start(ctx, configure...)
-	if err != nil {
+	s := Stage{Kubeconfig: os.Getenv(SharedPlane), out: out}
+	if s.Kubeconfig == "" {
+		plane, err := testenv.Start(ctx, configure...)
+		if err != nil {
+			return err
+		}
+		defer plane.Stop()
+		s.Env = plane.Env
+		if s.Kubeconfig, err = plane.Kubeconfig(); err != nil {
+			return err
+		}
+	}
+	if s.config, err = clientcmd.BuildConfigFromFlags("", s.Kubeconfig); err != nil {
 		return err
 	}
-	defer plane.Stop()
-	admin, err := client.New(plane.Config(), client.Options{})
-	if err != nil {
+	s.config.QPS = -1
+	if s.Admin, err = client.New(s.Config(), client.Options{}); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()
-	return story(ctx, Stage{Plane: plane, Admin: admin, out: out})
+	return story(ctx, s)
 }
 
 // Until waits for done to report true or fail.

@@ -2,18 +2,18 @@ package testenv
 
 import (
 	"context"
+	"flag"
 	"sync"
 	"testing"
 	"time"
 
+	authorizationv1 "k8s.io/api/authorization/v1"
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/rand"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
-
-	authorizationv1 "k8s.io/api/authorization/v1"
 )
 
 var shared struct {
@@ -27,6 +27,13 @@ func Main(m *testing.M) {
 	m.Run()
 	if shared.plane != nil {
 		shared.plane.Stop()
+	}
+}
+
+// RunMoreAtOnce is for a TestMain whose tests mostly sleep, so that more can run at once than there are cores.
+func RunMoreAtOnce() {
+	if err := flag.Set("test.parallel", "12"); err != nil {
+		panic(err)
 	}
 }
 
