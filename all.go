@@ -5,6 +5,11 @@ import (
 	"context"
 	"errors"
 	"slices"
+
+	"github.com/leaselock/leaselock/internal/acquire"
+	"github.com/leaselock/leaselock/internal/hold"
+	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/waitlist"
 )
 
 // All returns a Locker that holds every one of locks, or none. Kinds and Clients may be mixed.
@@ -19,8 +24,7 @@ func All(locks ...*Lock) Locker {
 		return all(nil)
 	}
 	return all(slices.SortedStableFunc(slices.Values(locks), func(a, b *Lock) int {
-		return cmp.Or(cmp.Compare(a.key.Namespace, b.key.Namespace), cmp.Compare(a.key.Name, b.key.Name),
-			cmp.Compare(a.settings.limit, b.settings.limit))
+		return cmp.Or(acquire.CompareKeys(a.key, b.key), cmp.Compare(a.settings.limit, b.settings.limit))
 	}))
 }
 
@@ -51,90 +55,107 @@ func acquireAll(ctx context.Context, locks []*Lock, wait bool) (context.Context,
 	if err := checkLocks(ctx, locks); err != nil {
 		return ctx, failure("acquire", err)
 	}
-	held := ctx
-	enter := func(m manner) (err error) {
-		held, err = enterAll(ctx, locks, m)
-		return err
+	by := &call{wait: wait, ask: askWaitlist(ctx, locks, wait)}
+	if key, err := by.ask.Pending(retryAfter); err != nil {
+		locks[0].request.Observer.Asked(record.Lock, outcome(ctx, false, err))
+		return ctx, failureOn("acquire", key, err)
 	}
-	var err error
-	switch v := visitIn(ctx); {
-	case v == nil:
-		err = enter(manner{wait: wait})
-	case wait:
-		v.giveUp(notYetHeld(ctx, locks)) // It would stand behind its own place.
-		err = enter(manner{wait: true})
-	default:
-		err = v.ask(ctx, notYetHeld(ctx, locks), false, func(kept turns) error { return enter(manner{inTurn: true, turns: kept}) })
-	}
-	return held, raise(err)
-}
-
-// notYetHeld returns the first Lock of each key that ctx would not re-enter.
-func notYetHeld(ctx context.Context, locks []*Lock) []*Lock {
-	locks = slices.CompactFunc(slices.Clone(locks), func(a, b *Lock) bool { return a.key == b.key })
-	return slices.DeleteFunc(locks, func(l *Lock) bool { return l.owned(ctx).Depth() > 0 })
-}
-
-func enterAll(ctx context.Context, locks []*Lock, m manner) (context.Context, error) {
 	held := ctx
 	var entered []entry
-	for i, l := range locks {
-		if slices.ContainsFunc(entered, func(e entry) bool { return e.id == l.id() }) {
+	for _, l := range locks {
+		if slices.ContainsFunc(entered, func(e entry) bool { return e.lock.request.ID() == l.request.ID() }) {
 			continue
 		}
-		h, err := l.sameLease(held, entered)
-		if h == nil && err == nil {
-			h, err = l.acquire(held, m)
+		c, err := l.sameLease(held, entered)
+		borrowed := c != nil
+		if err == nil && !borrowed {
+			c, err = l.acquire(held, by)
 		}
 		if err != nil {
-			if err = wrapOn("acquire", l.key, err); i > 0 {
-				err = errors.Join(err, exitAll(held, locks[:i]))
-			}
-			return ctx, err
+			return ctx, raise(by.fail(ctx, l, entered, err))
 		}
-		entered = append(entered, entry{l.id(), h})
-		held = attach(held, l.id(), h, len(entered))
+		entered = append(entered, entry{lock: l, counter: c, borrowed: borrowed})
+		held = hold.Attach(held, l.request.ID(), c, len(entered))
 	}
+	by.ask.Served(false)
 	return held, nil
+}
+
+// An entry is one Lock that a call has entered.
+type entry struct {
+	lock     *Lock
+	counter  *counter
+	borrowed bool // the hold is that of an earlier entry, which another Client has on the same Lease
+}
+
+// askWaitlist tells the Waitlist, if ctx is inside one, of the Locks that the call will not just re-enter.
+func askWaitlist(ctx context.Context, locks []*Lock, wait bool) *waitlist.Ask {
+	visit := waitlist.VisitIn(ctx)
+	if visit == nil {
+		return nil
+	}
+	var wants []waitlist.Want
+	for _, l := range locks {
+		if l.owned(ctx).Depth() == 0 {
+			wants = append(wants, waitlist.Want{Request: l.request, MaxKeep: l.settings.maxKeep()})
+		}
+	}
+	if wait {
+		return visit.Ask(waitlist.Block, wants...)
+	}
+	return visit.Ask(waitlist.Try, wants...)
+}
+
+// fail ends a call that could not get l. It gives back the holds that the call has entered.
+func (by *call) fail(ctx context.Context, l *Lock, entered []entry, err error) error {
+	var undone []error
+	for _, e := range slices.Backward(entered) {
+		if !e.borrowed {
+			undone = append(undone, wrapOn("release", e.lock.key, e.counter.exit(ctx, false)))
+		}
+	}
+	if errors.Is(err, ErrHeld) {
+		err = by.ask.Refused(ctx, l.request.ID(), by.seen, err, retryAfter(err))
+	}
+	err = wrapOn("acquire", l.key, err)
+	if undoErr := errors.Join(undone...); undoErr != nil {
+		return errors.Join(err, undoErr)
+	}
+	return err
 }
 
 // sameLease returns the hold that another Client has just taken on l's Lease, if there is one. Two Clients may
 // or may not reach one cluster, so only a read can tell whether their keys name the same Lease.
-func (l *Lock) sameLease(ctx context.Context, entered []entry) (*hold, error) {
+func (l *Lock) sameLease(ctx context.Context, entered []entry) (*counter, error) {
 	for _, e := range entered {
-		if e.id.key != l.key {
+		if e.lock.key != l.key {
 			continue
 		}
-		v, err := l.client.lease(l.key, *l.settings).Read(ctx)
+		v, err := l.request.Lease.Read(ctx)
 		if err != nil {
 			return nil, err
 		}
-		if _, same := v.Find(e.hold.place.Hold()); same {
-			return e.hold, nil
+		if _, same := v.Find(e.counter.Stored()); same {
+			return e.counter, nil
 		}
 	}
 	return nil, nil
 }
 
-// releaseAll is every Release.
+// releaseAll is every Release. It counts down once on each distinct hold, the last first.
 func releaseAll(ctx context.Context, locks []*Lock) error {
 	if err := checkLocks(ctx, locks); err != nil {
 		return failure("release", err)
 	}
-	return raise(exitAll(ctx, locks))
-}
-
-// exitAll counts down once on each distinct hold, the last first.
-func exitAll(ctx context.Context, locks []*Lock) error {
-	var errs []error
+	var failures []error
 	for i, l := range slices.Backward(locks) {
-		h := l.owned(ctx)
-		if !slices.ContainsFunc(locks[:i], func(earlier *Lock) bool { return earlier.key == l.key && earlier.owned(ctx) == h }) {
-			errs = append(errs, wrapOn("release", l.key, l.release(ctx)))
+		sameHold := func(earlier *Lock) bool { return earlier.key == l.key && earlier.owned(ctx) == l.owned(ctx) }
+		if !slices.ContainsFunc(locks[:i], sameHold) {
+			failures = append(failures, wrapOn("release", l.key, l.release(ctx)))
 		}
 	}
-	if len(errs) == 1 {
-		return errs[0]
+	if len(failures) == 1 {
+		return raise(failures[0])
 	}
-	return errors.Join(errs...)
+	return raise(errors.Join(failures...))
 }

@@ -1,18 +1,14 @@
 package leaselock
 
 import (
-	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/leaselock/leaselock/internal/chance"
-	"github.com/leaselock/leaselock/internal/queue"
+	"github.com/leaselock/leaselock/internal/claim"
 	"github.com/leaselock/leaselock/internal/record"
 	"github.com/leaselock/leaselock/internal/txn"
+	"github.com/leaselock/leaselock/internal/waitlist"
 )
 
 // Claim gives the Lease to a named holder, such as a Machine, across reconciles and restarts. It takes a
@@ -45,39 +41,26 @@ func (c *Client) claim(ctx context.Context, at site, key types.NamespacedName, h
 	if err != nil {
 		return unknownStatus(key), err
 	}
-	cl := &claimer{
-		lease: c.lease(key, s), extendOnly: at == atExtend,
-		renewBelow: s.renewBelow, maxHold: s.maxHold, holderGone: s.holderGone,
-		hold: record.Hold{
-			Kind: record.Claim, Holder: holder, Nonce: chance.From(ctx).Nonce(),
-			TTL: s.ttl, Limit: s.limit, Reason: s.reason, Meta: s.meta,
-		},
+	s.identity = holder
+	req := claim.Request{
+		Request: c.request(key, s), ExtendOnly: at == atExtend, RenewBelow: s.renewBelow, MaxHold: s.maxHold,
 	}
-	if v := visitIn(ctx); v == nil || cl.extendOnly {
-		err = cl.run(ctx)
-	} else {
-		s.identity, s.reason = cmp.Or(s.identity, "leaselock"), ""
-		standIn := &Lock{client: c, key: key, settings: &s}
-		err = v.ask(ctx, []*Lock{standIn}, true, func(kept turns) error {
-			cl.inTurn, cl.othersWait = true, c.lines.Busy(key)
-			return kept.lend(standIn.id(), func(turn *record.Hold, displaced []record.Holding) (bool, error) {
-				cl.turn = turn
-				err := cl.run(ctx)
-				cl.displaced = append(cl.displaced, displaced...)
-				return err == nil && cl.took, err
-			})
-		})
+	if s.holderGone != nil {
+		req.Gone = func(ctx context.Context, v txn.View, h record.Holding) (bool, error) {
+			return s.holderGone(ctx, vacantStatus(v).of(v, h, s.maxHold))
+		}
 	}
+	res, err := req.Run(ctx, retryAfter)
+	req.Observer.Asked(record.Claim, outcome(ctx, res.Began, err))
 
-	observer := c.observer(key, s)
-	observer.Asked(record.Claim, outcome(ctx, cl.took, err))
+	status := leaseStatus(key, res.View, s.maxHold)
+	if own, ok := res.Find(record.Hold{Kind: record.Claim, Holder: holder}); ok && res.Source >= txn.Observed {
+		status = vacantStatus(res.View).of(res.View, own, s.maxHold)
+	}
 	if err == nil {
-		observer.TookOver(ctx, cl.view.Record, holder, cl.displaced)
+		waitlist.VisitIn(ctx).RenewBy(status.RenewAfter)
 	}
-	if own, ok := cl.view.Find(cl.hold); ok && cl.view.Source >= txn.Observed {
-		return vacantStatus(cl.view).of(cl.view, own, s.maxHold), err
-	}
-	return leaseStatus(key, cl.view, s.maxHold), err
+	return status, err
 }
 
 func (c *Client) claimSettings(at site, key types.NamespacedName, holder string, opts []Option) (settings, types.NamespacedName, error) {
@@ -99,113 +82,31 @@ func (s settings) withClaimTTL() (settings, error) {
 	return s, s.checkRenewBelow()
 }
 
-// A claimer is one call of Claim or Extend.
-type claimer struct {
-	lease               txn.Lease
-	hold                record.Hold
-	extendOnly          bool
-	renewBelow, maxHold time.Duration
-	holderGone          func(context.Context, Status) (bool, error)
-
-	// These are set inside a Waitlist.
-	inTurn, othersWait bool
-	turn               *record.Hold // the Lock that has been kept for it
-
-	view      txn.View
-	took      bool // its last write began a Claim, and did not renew one
-	displaced []record.Holding
+// Unclaim ends holder's Claim, or its share. It returns nil if the Lease is absent or free, or has only others'
+// shares. If someone else has it exclusively, Unclaim leaves it alone and returns a [*HeldError].
+func (c *Client) Unclaim(ctx context.Context, key types.NamespacedName, holder string, opts ...Option) error {
+	s, key, err := c.claimSettings(atUnclaim, key, holder, opts)
+	if err != nil {
+		return failureOn("unclaim", key, err)
+	}
+	s.identity = holder
+	return failureOn("unclaim", key, claim.Unclaim(ctx, c.request(key, s)))
 }
 
-func (cl *claimer) run(ctx context.Context) error {
-	res, err := cl.lease.Run(ctx, txn.Brief(), cl.lease.Recall(), func(v txn.View, _ txn.Facts) (*record.Write, error) {
-		return cl.decide(ctx, v)
-	})
-	cl.view, cl.displaced = res.View, res.Displaced
-	if errors.Is(err, txn.ErrAltered) && cl.took {
-		_, _ = unclaim(ctx, cl.lease, cl.hold.Holder) // If this fails too, what was stored expires.
-		cl.view = cl.view.Stale()
+// ForceRelease ends the acquisition that seen shows, whoever holds it and however often it has been renewed
+// since. If that acquisition has already ended, it returns nil and leaves any later one alone. Given one of
+// [Status.Shares] it ends that share, and given their Lease, all that it shows. A registered name is only
+// unlocked.
+//
+// The holder is not told: another can enter while it still works, until its next renewal fails.
+func (c *Client) ForceRelease(ctx context.Context, seen Status, opts ...Option) error {
+	if seen.seen == nil {
+		return failureOn("force release", seen.Key, invalid("the Status shows no Lease: pass one that Inspect returned"))
 	}
-	return err
-}
-
-func (cl *claimer) decide(ctx context.Context, v txn.View) (*record.Write, error) {
-	r, holder := v.Reading, cl.hold.Holder
-	own, mine := v.Find(cl.hold)
-	switch {
-	case v.Terminating && cl.extendOnly:
-		return nil, fmt.Errorf("%w by %q: the Lease is being deleted", ErrNotHeld, holder)
-	case v.Terminating:
-	case mine && v.UntilLapsed(own) > 0:
-		return cl.renew(v, own)
-	case cl.extendOnly && mine && untilOverdue(own, v.Now, cl.maxHold) <= 0:
-		return nil, fmt.Errorf("%w by %q: its Claim has lapsed, and was %w", ErrNotHeld, holder, ErrOverdue)
-	case cl.extendOnly:
-		return nil, fmt.Errorf("%w by %q", ErrNotHeld, holder)
-	case mine:
-		r = r.Ending(own)
+	judged := seen.seen.lease
+	s, key, err := c.defaults.forKey(atForceRelease, judged.Key, opts)
+	if err != nil {
+		return failureOn("force release", key, err)
 	}
-	step, err := cl.admit(ctx, v, r)
-	if cl.took = step.Action == queue.Take; err == nil && !cl.took {
-		err = refusal(v.Key, step.Blocker)
-	}
-	return step.Write, err
-}
-
-// admit decides whether a new Claim may begin. r is v, with any lapsed Claim of the holder's counted as ended.
-func (cl *claimer) admit(ctx context.Context, v txn.View, r record.Reading) (queue.Step, error) {
-	if cl.turn != nil {
-		if kept, ok := r.Find(*cl.turn); ok {
-			return queue.TakeTurn(r.Ending(kept), cl.hold)
-		}
-	}
-	if r.UntilAdmitted(cl.hold.Limit) <= 0 {
-		if cl.othersWait {
-			return queue.Step{Blocker: record.Blocker{Name: "an earlier request"}}, nil
-		}
-		return queue.Try(r, cl.hold, cl.inTurn)
-	}
-	// No waiting Lock can take over from a holder that is gone, so a takeover overtakes nobody.
-	var replaced []record.Holding
-	for _, h := range v.Holdings {
-		named := h.Kind == record.Claim || h.Kind == record.Foreign && !v.Shared() && !v.IsName()
-		if cl.holderGone == nil || v.Source == txn.Remembered || v.Terminating || !named || r.UntilExpired(h) <= 0 {
-			continue
-		}
-		gone, err := cl.holderGone(ctx, vacantStatus(v).of(v, h, cl.maxHold))
-		if err != nil {
-			return queue.Step{}, fmt.Errorf("check whether %q is gone: %w", h.Holder, err)
-		}
-		if gone {
-			r, replaced = r.Ending(h), append(replaced, h)
-		}
-		if r.UntilAdmitted(cl.hold.Limit) <= 0 {
-			break
-		}
-	}
-	r.Now = cl.lease.Store.Now() // The caller's function may have taken a while.
-	step, err := queue.TakeTurn(r, cl.hold)
-	if step.Action == queue.Take {
-		step.Write.Displaced = append(replaced, step.Write.Displaced...)
-	}
-	return step, err
-}
-
-// renew decides about the holder's own live Claim.
-func (cl *claimer) renew(v txn.View, own record.Holding) (*record.Write, error) {
-	hold, left := cl.hold, v.UntilLapsed(own)
-	switch {
-	case own.Limit != record.Exclusive && hold.Limit == record.Exclusive:
-		return nil, invalid(fmt.Sprintf("%q has a share of this key: pass WithLimit to renew it, or unclaim it first", hold.Holder))
-	case untilOverdue(own, v.Now, cl.maxHold) <= 0:
-		return nil, fmt.Errorf("%w: %q has had it for more than %v, and should unclaim it", ErrOverdue, hold.Holder, cl.maxHold)
-	}
-	longEnough := cl.renewBelow > 0 && left > cl.renewBelow && (hold.TTL < record.MaxTTL || left == record.Forever)
-	sameLimit := own.Limit == record.Exclusive || own.Limit == max(hold.Limit, own.Slot+1)
-	if longEnough && sameLimit && !v.Now.Disputed && v.Complete(hold) {
-		return nil, nil
-	}
-	if v.Spec.LeaseDurationSeconds != nil {
-		hold.TTL = max(hold.TTL, left)
-	}
-	return v.Renew(own, hold, v.Now)
+	return failureOn("force release", key, claim.ForceRelease(ctx, c.request(key, s), judged, seen.seen.holdings))
 }

@@ -3,7 +3,9 @@ package leaselock
 import (
 	"fmt"
 	"log/slog"
+	"net/http"
 	"os"
+	"strings"
 
 	"github.com/go-logr/logr"
 	"k8s.io/apimachinery/pkg/types"
@@ -12,6 +14,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/leaselock/leaselock/internal/acquire"
+	"github.com/leaselock/leaselock/internal/hold"
 	"github.com/leaselock/leaselock/internal/observe"
 	"github.com/leaselock/leaselock/internal/store"
 	"github.com/leaselock/leaselock/internal/testhook"
@@ -26,8 +29,7 @@ type Client struct {
 	memory   *txn.Memory
 	lines    acquire.Lines
 	metrics  *observe.Metrics // nil without WithMetrics
-	tracker  testhook.Tracker // nil outside leaselocktest
-	health   health
+	health   hold.Health
 }
 
 // NewForConfig returns a Client with an API client of its own, and is the constructor to prefer. Its
@@ -68,7 +70,7 @@ func NewForClientset(c coordinationv1client.LeasesGetter, opts ...Option) (*Clie
 	}
 	locks, err := newClient(store.ForClientset(c), opts)
 	if err == nil {
-		locks.tracker, _ = c.(testhook.Tracker)
+		locks.lines.Tracker, _ = c.(testhook.Tracker)
 	}
 	return locks, err
 }
@@ -92,6 +94,27 @@ func newClient(s *store.Store, opts []Option) (*Client, error) {
 		}
 	}
 	return c, nil
+}
+
+// Healthz is a healthz.Checker for a liveness probe. It fails while a lost hold has gone unreleased for more
+// than its TTL. The code inside that hold is stuck, and keeps the Client's other goroutines out until the
+// process restarts. Healthz makes no request, so an outage of the API server alone does not fail it.
+func (c *Client) Healthz(*http.Request) error {
+	if stuck := c.health.Stuck(); len(stuck) > 0 {
+		return fmt.Errorf("leaselock: lost more than a TTL ago, and still not released: %s", strings.Join(stuck, ", "))
+	}
+	return nil
+}
+
+// request describes a Lock with these settings to the engine.
+func (c *Client) request(key types.NamespacedName, s settings) *acquire.Request {
+	return &acquire.Request{
+		Lines: &c.lines, Lease: c.lease(key, s), Observer: c.observer(key, s), Refuse: refusal,
+		Terms: acquire.Terms{
+			Identity: s.identity, TTL: s.ttl, Limit: s.limit, Reason: s.reason, Meta: s.meta,
+			KeepAlive: !s.noKeepAlive, DeleteOnRelease: s.deleteOnRelease,
+		},
+	}
 }
 
 // lease returns the engine's way to the Lease named by key, which must be resolved.

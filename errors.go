@@ -8,9 +8,9 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/leaselock/leaselock/internal/errs"
 	"github.com/leaselock/leaselock/internal/observe"
 	"github.com/leaselock/leaselock/internal/record"
-	"github.com/leaselock/leaselock/internal/session"
 	"github.com/leaselock/leaselock/internal/store"
 )
 
@@ -18,15 +18,24 @@ import (
 // its like work on whatever this package returns.
 var (
 	// ErrHeld means that someone else has the Lease. The error is a [*HeldError].
-	ErrHeld = errors.New("held by another")
+	ErrHeld = errHeld // "held by another"
 	// ErrNotHeld means that the caller tried to renew or release what it does not have.
-	ErrNotHeld = errors.New("not held")
+	ErrNotHeld = errNotHeld // "not held"
 	// ErrLost means that a hold ended before its release, so others may have entered since.
-	ErrLost = errors.New("lock lost")
+	ErrLost = errLost // "lock lost"
 	// ErrOverdue means that a hold has lasted longer than [WithMaxHold] allows.
-	ErrOverdue = session.ErrOverdue
+	ErrOverdue = errOverdue // "held for too long"
 	// ErrInvalid means that an argument or option is wrong. Nothing was written.
-	ErrInvalid = errors.New("invalid input")
+	ErrInvalid = errInvalid // "invalid input"
+)
+
+// These keep an internal package's name out of the documentation above.
+var (
+	errHeld    = errs.ErrHeld
+	errNotHeld = errs.ErrNotHeld
+	errLost    = errs.ErrLost
+	errOverdue = errs.ErrOverdue
+	errInvalid = errs.ErrInvalid
 )
 
 // HeldError says who has a Lease, and when to try again. It matches [ErrHeld].
@@ -70,6 +79,14 @@ func refusal(key types.NamespacedName, b record.Blocker) error {
 	return held
 }
 
+// retryAfter returns the advice in a refusal.
+func retryAfter(err error) time.Duration {
+	if held := (*HeldError)(nil); errors.As(err, &held) {
+		return held.RetryAfter
+	}
+	return 0
+}
+
 // outcome sorts the end of a call that asked for a hold, for the metrics.
 func outcome(ctx context.Context, fresh bool, err error) observe.Outcome {
 	switch {
@@ -87,7 +104,7 @@ func outcome(ctx context.Context, fresh bool, err error) observe.Outcome {
 
 func clamp(d, lowest, highest time.Duration) time.Duration { return min(max(d, lowest), highest) }
 
-func invalid(problem string) error { return fmt.Errorf("%w: %s", ErrInvalid, problem) }
+func invalid(problem string) error { return errs.Invalid(problem) }
 
 // wrap gives an error the form in which it leaves the package. It returns nil for nil.
 func wrap(action string, err error) error {

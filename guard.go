@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/leaselock/leaselock/internal/hold"
 	"github.com/leaselock/leaselock/internal/store"
 )
 
@@ -48,13 +49,13 @@ func (g *guard) call(ctx context.Context, f func(ctx context.Context, held bool)
 	if store.IsOwnRequest(ctx) {
 		return f(ctx, false)
 	}
-	var live []*hold
-	for _, e := range holdsIn(ctx).all() {
-		switch err := e.hold.err(); {
+	var live []*hold.Hold
+	for _, e := range hold.In(ctx) {
+		switch err := e.Hold.Base().Err(); {
 		case err == nil:
-			live = append(live, e.hold)
+			live = append(live, e.Hold.Base())
 		case errors.Is(err, ErrLost):
-			return wrapOn("guard", e.id.key, err)
+			return wrapOn("guard", e.ID.Key, err)
 		}
 	}
 	if len(live) == 0 {
@@ -63,12 +64,12 @@ func (g *guard) call(ctx context.Context, f func(ctx context.Context, held bool)
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	for _, h := range live {
-		defer context.AfterFunc(h.lost, func() { cancel(context.Cause(h.lost)) })()
+		defer context.AfterFunc(h.Lost(), func() { cancel(context.Cause(h.Lost())) })()
 	}
 	err := f(ctx, true)
 	for _, h := range live {
-		if lost := context.Cause(h.lost); err != nil && lost != nil {
-			return wrapOn("guard", h.observer.Key, fmt.Errorf("%w, with a request in flight: %w", lost, err))
+		if lost := context.Cause(h.Lost()); err != nil && lost != nil {
+			return wrapOn("guard", h.Observer.Key, fmt.Errorf("%w, with a request in flight: %w", lost, err))
 		}
 	}
 	return err

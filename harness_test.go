@@ -7,6 +7,7 @@ import (
 	"flag"
 	"net/http"
 	"regexp"
+	"runtime/debug"
 	"strings"
 	"sync"
 	"syscall"
@@ -41,6 +42,7 @@ func TestMain(m *testing.M) {
 	ctrllog.SetLogger(logr.Discard())
 	klog.SetLogger(logr.Discard())
 	testenv.RunMoreAtOnce()
+	debug.SetGCPercent(400) // The heap is small, and nearly all garbage.
 	testenv.Main(m)
 }
 
@@ -150,8 +152,19 @@ func clientsetEnv(t *testing.T, c kubernetes.Interface) *env {
 	}
 }
 
-// onFakes runs test on each fake, in a synctest bubble, which fails it if a goroutine is left.
+// onFakes runs test on the quickest fake, in a synctest bubble, which fails it if a goroutine is left.
 func onFakes(t *testing.T, test func(*env)) {
+	t.Helper()
+	if *allBackEnds {
+		onEachFake(t, test)
+		return
+	}
+	t.Run("SimpleClientset", func(t *testing.T) {
+		synctest.Test(t, func(t *testing.T) { test(fakes["SimpleClientset"](t)) })
+	})
+}
+
+func onEachFake(t *testing.T, test func(*env)) {
 	t.Helper()
 	for name, newEnv := range fakes {
 		t.Run(name, func(t *testing.T) {
@@ -172,7 +185,7 @@ func inMemory(t *testing.T, test func(*env)) {
 	})
 }
 
-// inVirtualTime runs test on each fake and in memory.
+// inVirtualTime runs test on a fake and in memory.
 func inVirtualTime(t *testing.T, test func(*env)) {
 	t.Helper()
 	onFakes(t, test)
@@ -198,7 +211,8 @@ func everywhere(t *testing.T, test func(*env)) {
 func conformance(t *testing.T, test func(*env)) {
 	t.Helper()
 	t.Parallel()
-	inVirtualTime(t, test)
+	onEachFake(t, test)
+	t.Run("Memory", func(t *testing.T) { inMemory(t, test) })
 	eachConstructor(t, test)
 }
 

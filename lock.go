@@ -3,13 +3,13 @@ package leaselock
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync/atomic"
 
 	"golang.org/x/sync/semaphore"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/leaselock/leaselock/internal/acquire"
+	"github.com/leaselock/leaselock/internal/hold"
 	"github.com/leaselock/leaselock/internal/record"
 )
 
@@ -62,11 +62,11 @@ type Lock struct {
 	client   *Client
 	key      types.NamespacedName
 	settings *settings // A pointer keeps Lock comparable.
+	request  *acquire.Request
 
 	// These serve WithSharedCount alone.
-	opening *semaphore.Weighted           // held while a goroutine gets the hold that all will share
-	opener  atomic.Pointer[acquire.Place] // that goroutine's place in line
-	shared  atomic.Pointer[hold]          // the latest hold
+	opening *semaphore.Weighted     // held while a goroutine gets the hold that all will share
+	shared  atomic.Pointer[counter] // the latest hold
 }
 
 var _ Locker = (*Lock)(nil)
@@ -107,7 +107,7 @@ func (c *Client) newLock(at site, key types.NamespacedName, limit int, opts []Op
 		return nil, failureOn("new lock", key, err)
 	}
 	s.limit = limit
-	return &Lock{client: c, key: key, settings: &s, opening: semaphore.NewWeighted(1)}, nil
+	return &Lock{client: c, key: key, settings: &s, request: c.request(key, s), opening: semaphore.NewWeighted(1)}, nil
 }
 
 // Acquire waits for the lock, and returns a context that carries the hold. That context ends when ctx does,
@@ -146,23 +146,12 @@ func (l *Lock) TryAcquire(ctx context.Context) (context.Context, error) {
 // returns [ErrNotHeld].
 func (l *Lock) Release(ctx context.Context) error { return releaseAll(ctx, []*Lock{l}) }
 
-func (l *Lock) release(ctx context.Context) error {
-	err := errNoHold
-	if h := l.owned(ctx); h != nil {
-		err = h.exit(ctx)
-	}
-	if errors.Is(err, ErrNotHeld) {
-		l.observer().ReleaseWithoutHold(ctx, err)
-	}
-	return err
-}
-
 // Renew renews the hold that ctx carries, now, and leaves its count alone. It returns [ErrLost] if the hold
 // is lost, and [ErrNotHeld] if there is none.
 func (l *Lock) Renew(ctx context.Context) error {
-	err := errNoHold
+	err := hold.ErrNone
 	if h := l.owned(ctx); h != nil {
-		err = h.renew(ctx)
+		err = h.Renew(ctx)
 	}
 	return failureOn("renew", l.key, err)
 }
@@ -171,7 +160,7 @@ func (l *Lock) Renew(ctx context.Context) error {
 // none. Where locks are nested, use it in place of the function [Token].
 func (l *Lock) Token(ctx context.Context) (int64, bool) {
 	if h := l.inUse(ctx); h != nil {
-		return h.Token(), true
+		return h.Token()
 	}
 	return 0, false
 }
@@ -180,29 +169,7 @@ func (l *Lock) Token(ctx context.Context) (int64, bool) {
 // and it is below the share's limit. Slot returns false if ctx carries no hold there, or an exclusive one.
 func (l *Lock) Slot(ctx context.Context) (int, bool) {
 	if h := l.inUse(ctx); h != nil {
-		_, own := h.session.Grant()
-		return own.Slot, own.Limit != record.Exclusive
+		return h.Slot()
 	}
 	return 0, false
-}
-
-var errNoHold = fmt.Errorf("%w: pass the context that Acquire returned, and release once for each Acquire", ErrNotHeld)
-
-func (l *Lock) id() holdID { return holdID{l.client, l.key} }
-
-func (l *Lock) carried(ctx context.Context) *hold { return holdsIn(ctx).find(l.id()) }
-
-// inUse is owned, except that a WithSharedCount hold counts only until its last Release.
-func (l *Lock) inUse(ctx context.Context) *hold {
-	if h := l.owned(ctx); h.Depth() > 0 || h == l.carried(ctx) {
-		return h
-	}
-	return nil
-}
-
-func (l *Lock) owned(ctx context.Context) *hold {
-	if h := l.carried(ctx); h != nil {
-		return h
-	}
-	return l.shared.Load()
 }

@@ -101,6 +101,14 @@ func (s settings) with(p site, opts []Option) (settings, error) {
 	return s, nil
 }
 
+// maxKeep returns the lower of WithMaxHold and WithAcquireTimeout, or zero if there is neither.
+func (s settings) maxKeep() time.Duration {
+	if s.maxHold > 0 && s.acquireTimeout > 0 {
+		return min(s.maxHold, s.acquireTimeout)
+	}
+	return max(s.maxHold, s.acquireTimeout)
+}
+
 // option builds an Option. apply returns what is wrong with the option's value, if anything.
 func option(name string, applies site, apply func(*settings) (problem string)) Option {
 	return func(s *settings) error {

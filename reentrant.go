@@ -1,179 +1,188 @@
 package leaselock
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"time"
 
-	"github.com/leaselock/leaselock/internal/acquire"
-	"github.com/leaselock/leaselock/internal/observe"
+	"github.com/leaselock/leaselock/internal/hold"
 	"github.com/leaselock/leaselock/internal/record"
-	"github.com/leaselock/leaselock/internal/session"
 	"github.com/leaselock/leaselock/internal/txn"
+	"github.com/leaselock/leaselock/internal/waitlist"
 )
 
 var errUpgrade = invalid("the context holds this key as a share, so taking it exclusively would wait for itself: " +
 	"release the share first, or take the exclusive Lock first")
 
-// A hold is one acquisition of a Lock, from its grant to its last Release. It counts re-entries and ends the
-// caller's contexts. Its session keeps it alive, and its place keeps the Client's other goroutines out.
-type hold struct {
-	session  *session.Session
-	place    *acquire.Place
-	observer observe.Observer
-	contexts links
-
+// A counter counts the entries into one hold. The hold ends when the count is back at zero.
+type counter struct {
+	*hold.Hold
 	renewBelow time.Duration
-	abandoned  string // whose expired hold it took over from, if anyone's
-	released   func() // tells those who keep track of holds
-
-	lost    context.Context //nolint:containedctx // It ends if the hold is lost, and not when it is released.
-	setLost context.CancelCauseFunc
+	ask        *waitlist.Ask // which may want the Lease again; nil outside a Waitlist
 
 	mu    sync.Mutex
 	count int
 }
 
-// startHold begins a hold at count 1.
-func (l *Lock) startHold(ctx context.Context, place *acquire.Place, grant acquire.Grant) *hold {
-	s, client := *l.settings, l.client
-	h := &hold{place: place, observer: l.observer(), renewBelow: s.renewBelow, count: 1}
-	if len(grant.Displaced) > 0 {
-		h.abandoned = grant.Displaced[0].Name()
-	}
-	h.lost, h.setLost = context.WithCancelCause(context.Background())
-	h.session = session.New(ctx, session.Config{
-		Lease: client.lease(l.key, s), Hold: place.Hold(),
-		KeepAlive: !s.noKeepAlive, MaxHold: s.maxHold, DeleteOnRelease: s.deleteOnRelease,
-		OnFault: func(err error) { h.observer.RenewalFailed(ctx, err) },
-		OnLost: func(why error) {
-			client.health.lost(h, s.ttl)
-			h.reportLoss(ctx, why)
-		},
-	}, grant.View)
-	h.session.Start()
-
-	counted, tracked := h.observer.Granted(ctx, h.Token()), func() {}
-	if client.tracker != nil {
-		tracked = client.tracker.Track(l.key, func() { h.session.Lose(session.ErrTaken); _ = h.err() })
-	}
-	h.released = func() {
-		client.health.released(h)
-		counted()
-		tracked()
-	}
-	return h
-}
-
-// Token returns the hold's fencing token.
-func (h *hold) Token() int64 { return h.session.Token() }
-
-// Depth returns the hold's count. It is zero for a nil hold.
-func (h *hold) Depth() int {
-	if h == nil {
+// Depth returns the count. It is zero for a nil counter.
+func (c *counter) Depth() int {
+	if c == nil {
 		return 0
 	}
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return h.count
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.count
 }
 
-// err returns nil while the hold is good, ErrLost once it is lost, and else errNoHold after its release.
-func (h *hold) err() error { return h.explain(h.session.Err()) }
-
-// explain turns why the session ended into the caller's error. Whoever learns of a loss ends the hold's
-// contexts before telling anyone, even if the goroutine that found it has yet to do so.
-func (h *hold) explain(ended error) error {
+// reenter renews the hold and counts up, for a Lock with this limit. If the hold has been released it does
+// neither, which is no error.
+func (c *counter) reenter(ctx context.Context, limit int) (entered bool, err error) {
+	err = c.Err()
 	switch {
-	case h.lost.Err() != nil:
-	case ended == nil:
-		return nil
-	case errors.Is(ended, session.ErrStopped):
-		return errNoHold
-	default:
-		h.setLost(fmt.Errorf("%w: %w", ErrLost, ended))
-	}
-	err := context.Cause(h.lost)
-	h.contexts.end(fmt.Errorf("leaselock: hold %v: %w", h.observer.Key, err))
-	return err
-}
-
-func (h *hold) reportLoss(ctx context.Context, why error) {
-	err, reason := h.explain(why), observe.Expired
-	if errors.Is(why, ErrOverdue) {
-		reason = observe.Overdue
-	} else if errors.Is(why, session.ErrTaken) {
-		reason = observe.Taken
-	}
-	grant, own := h.session.Grant()
-	h.observer.Lost(ctx, grant, own.Name(), reason, err)
-}
-
-func (h *hold) renew(ctx context.Context) error {
-	err := h.session.Renew(ctx)
-	if ended := h.err(); ended != nil {
-		return ended
-	}
-	return err
-}
-
-// reenter renews h and counts up, for a Lock with this limit. If h has been released it does neither, which
-// is no error.
-func (h *hold) reenter(ctx context.Context, limit int) (entered bool, err error) {
-	want := h.place.Hold()
-	switch err = h.err(); {
 	case err != nil:
-	case limit == record.Exclusive && want.Limit != record.Exclusive:
+	case limit == record.Exclusive && c.Limit != record.Exclusive:
 		err = errUpgrade
 	case ctx.Err() != nil:
 		err = txn.Interrupted(ctx, nil)
-	case h.renewBelow == 0 || want.TTL-h.session.SinceRenewal() <= h.renewBelow:
-		err = h.renew(ctx)
+	case c.renewBelow == 0 || c.TTLLeft() <= c.renewBelow:
+		err = c.Renew(ctx)
 	}
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if h.count == 0 && !errors.Is(err, ErrLost) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.count == 0 && !errors.Is(err, ErrLost) {
 		return false, nil
 	}
 	if err != nil {
 		return false, err
 	}
-	h.count++
+	c.count++
 	return true, nil
 }
 
-// exit counts down, and at zero ends the hold and takes it off the Lease.
-func (h *hold) exit(ctx context.Context) error {
-	h.mu.Lock()
-	count := h.count
-	h.count = max(count-1, 0)
-	h.mu.Unlock()
-	if count == 0 {
-		return errNoHold
+// exit counts down, and at zero ends the hold. ran says whether the caller's code has been inside.
+func (c *counter) exit(ctx context.Context, ran bool) error {
+	c.mu.Lock()
+	count := c.count
+	c.count = max(count-1, 0)
+	c.mu.Unlock()
+	switch count {
+	case 0:
+		return hold.ErrNone
+	case 1:
+		return c.End(ctx, ran, c.ask.Keep)
 	}
-	if count > 1 {
-		if err := h.err(); errors.Is(err, ErrLost) {
-			return err
-		}
-		return nil
+	if err := c.Err(); errors.Is(err, ErrLost) {
+		return err
 	}
+	return nil
+}
 
-	lost := h.explain(h.session.Stop())
-	h.contexts.end(context.Canceled)
-	h.released()
-	// A hold that ran out of time may still be on the Lease, and freeing it spares others the wait.
-	err := h.place.Exit(func(next *record.Hold, crowded bool) (txn.Result, error) {
-		return h.session.Release(ctx, next, crowded)
+// carried returns the hold that ctx carries on l's key, or nil.
+func (l *Lock) carried(ctx context.Context) *counter {
+	c, _ := hold.Find(ctx, l.request.ID()).(*counter)
+	return c
+}
+
+// owned is carried, or else the latest hold of a Lock that has WithSharedCount.
+func (l *Lock) owned(ctx context.Context) *counter { return cmp.Or(l.carried(ctx), l.shared.Load()) }
+
+// inUse is owned, except that a WithSharedCount hold counts only until its last Release.
+func (l *Lock) inUse(ctx context.Context) *counter {
+	if c := l.owned(ctx); c.Depth() > 0 || c == l.carried(ctx) {
+		return c
+	}
+	return nil
+}
+
+// A call is one Acquire or TryAcquire.
+type call struct {
+	wait bool
+	ask  *waitlist.Ask // nil outside a Waitlist
+	seen txn.View      // the Lease that has refused it, if the server has
+}
+
+// acquire returns the caller's hold, counted up, or else a new one.
+func (l *Lock) acquire(ctx context.Context, by *call) (*counter, error) {
+	if l.settings.acquireTimeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, l.settings.acquireTimeout)
+		defer cancel()
+	}
+	c, opened, err := l.enter(ctx, by)
+	l.request.Observer.Asked(record.Lock, outcome(ctx, opened, err))
+	return c, err
+}
+
+func (l *Lock) enter(ctx context.Context, by *call) (c *counter, opened bool, err error) {
+	c = l.carried(ctx)
+	for {
+		if c != nil {
+			if entered, err := c.reenter(ctx, l.settings.limit); entered || err != nil {
+				return c, false, err
+			}
+		}
+		if !l.settings.sharedCount {
+			defer l.request.Observer.Waiting()()
+			c, err = l.open(ctx, by)
+			return c, true, err
+		}
+		c, opened, err = l.sharedHold(ctx, by)
+		if opened || err != nil {
+			return c, opened, err
+		}
+	}
+}
+
+// sharedHold returns the Lock's current hold, or opens one. Goroutines that arrive while one is being opened
+// wait for that one.
+func (l *Lock) sharedHold(ctx context.Context, by *call) (c *counter, opened bool, err error) {
+	if c := l.shared.Load(); c.Depth() > 0 {
+		return c, false, nil
+	}
+	defer l.request.Observer.Waiting()()
+	opening := ctx.Err() == nil && (l.opening.TryAcquire(1) || by.wait && l.opening.Acquire(ctx, 1) == nil)
+	if opening {
+		defer l.opening.Release(1)
+	}
+	if c := l.shared.Load(); c.Depth() > 0 {
+		return c, false, nil
+	}
+	if !opening && ctx.Err() != nil {
+		return nil, false, txn.Interrupted(ctx, l.request.Refusal())
+	}
+	if !opening {
+		return nil, false, l.request.Refusal()
+	}
+	c, err = l.open(ctx, by)
+	if err == nil {
+		l.shared.Store(c)
+	}
+	return c, true, err
+}
+
+// open gets the Lease, and begins a hold at count 1.
+func (l *Lock) open(ctx context.Context, by *call) (*counter, error) {
+	tenure, seen, err := by.ask.Get(ctx, l.request, by.wait)
+	if err != nil {
+		by.seen = seen
+		return nil, err
+	}
+	h := hold.Begin(ctx, tenure, hold.Config{
+		Limit: l.settings.limit, MaxHold: l.settings.maxHold, Observer: l.request.Observer, Health: &l.client.health,
 	})
-	h.observer.Released(ctx, h.Token())
-	switch {
-	case lost != nil:
-		return lost
-	case errors.Is(err, session.ErrTaken):
-		h.reportLoss(ctx, err)
-		return h.err()
+	return &counter{Hold: h, renewBelow: l.settings.renewBelow, ask: by.ask, count: 1}, nil
+}
+
+// release counts down on the caller's hold.
+func (l *Lock) release(ctx context.Context) error {
+	err := hold.ErrNone
+	if c := l.owned(ctx); c != nil {
+		err = c.exit(ctx, true)
+	}
+	if errors.Is(err, ErrNotHeld) {
+		l.request.Observer.ReleaseWithoutHold(ctx, err)
 	}
 	return err
 }

@@ -8,8 +8,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/leaselock/leaselock/internal/names"
 	"github.com/leaselock/leaselock/internal/record"
-	"github.com/leaselock/leaselock/internal/txn"
 )
 
 // A Registry keeps the names of one entity type unique within each namespace, for use in admission webhooks.
@@ -42,29 +42,28 @@ func (c *Client) NewRegistry(entityType string, opts ...Option) (*Registry, erro
 // Register gives name to owner. If it is registered already, even to owner, the error satisfies
 // apierrors.IsAlreadyExists.
 func (r *Registry) Register(ctx context.Context, namespace, name string, owner types.NamespacedName) error {
-	return r.withOwned("register", namespace, name, owner, func(e registration) error {
-		_, err := e.register(ctx, owner)
-		return err
+	return r.withOwned("register", namespace, name, owner, func(e names.Entry) error {
+		return e.Register(ctx, owner)
 	})
 }
 
 // Deregister frees name, locked or not, if owner has it or its record names no owner. If it is absent or
 // someone else's, Deregister changes nothing and returns nil, so repeating a deletion is harmless.
 func (r *Registry) Deregister(ctx context.Context, namespace, name string, owner types.NamespacedName) error {
-	return r.withOwned("deregister", namespace, name, owner, func(e registration) error { return e.deregister(ctx, owner) })
+	return r.withOwned("deregister", namespace, name, owner, func(e names.Entry) error { return e.Deregister(ctx, owner) })
 }
 
 // ForceDeregister frees name whoever has it. It returns nil if name is absent.
 func (r *Registry) ForceDeregister(ctx context.Context, namespace, name string) error {
-	return r.with("deregister", namespace, name, func(e registration) error { return e.deregister(ctx, anyOwner) })
+	return r.with("deregister", namespace, name, func(e names.Entry) error { return e.Deregister(ctx, names.AnyOwner) })
 }
 
 // Owner returns who has name. That is empty for an old record that does not say. If name is absent, the error
 // satisfies apierrors.IsNotFound.
 func (r *Registry) Owner(ctx context.Context, namespace, name string) (types.NamespacedName, error) {
 	var owner types.NamespacedName
-	err := r.with("look up", namespace, name, func(e registration) (err error) {
-		owner, err = e.owner(ctx)
+	err := r.with("look up", namespace, name, func(e names.Entry) (err error) {
+		owner, err = e.Owner(ctx)
 		return err
 	})
 	return owner, err
@@ -73,16 +72,15 @@ func (r *Registry) Owner(ctx context.Context, namespace, name string) (types.Nam
 // TryLock locks a registered name until [Registry.Unlock], or until the TTL is up. It fails with a
 // [*HeldError] if name is locked, and with an error that satisfies apierrors.IsNotFound if it is absent.
 func (r *Registry) TryLock(ctx context.Context, namespace, name string) error {
-	return r.with("lock", namespace, name, func(e registration) error {
-		_, err := e.lock(ctx, anyOwner)
-		return err
+	return r.with("lock", namespace, name, func(e names.Entry) error {
+		return e.TryLock(ctx)
 	})
 }
 
 // Unlock unlocks name, whoever locked it. It fails with [ErrNotHeld] if name is not locked, and with an error
 // that satisfies apierrors.IsNotFound if it is absent.
 func (r *Registry) Unlock(ctx context.Context, namespace, name string) error {
-	return r.with("unlock", namespace, name, func(e registration) error { return e.unlock(ctx, txn.View{}) })
+	return r.with("unlock", namespace, name, func(e names.Entry) error { return e.Unlock(ctx) })
 }
 
 // Rename moves owner from one name to another: it locks the old, registers the new and frees the old. If the
@@ -94,19 +92,16 @@ func (r *Registry) Unlock(ctx context.Context, namespace, name string) error {
 // someone else's. A Rename that fails takes the new name back where that is safe. Otherwise its error says
 // that owner may have both.
 func (r *Registry) Rename(ctx context.Context, namespace, from, to string, owner types.NamespacedName) error {
-	return r.withOwned("rename", namespace, from, owner, func(old registration) error {
+	return r.withOwned("rename", namespace, from, owner, func(old names.Entry) error {
 		if from == to {
 			return nil
 		}
-		return rename{from: old, to: r.registration(old.lease.Key.Namespace, to), owner: owner}.run(ctx)
+		return names.Rename(ctx, old, r.entry(old.Lease.Key.Namespace, to), owner)
 	})
 }
 
-// anyOwner matches every record. No real owner has an empty name.
-var anyOwner types.NamespacedName
-
-func (r *Registry) withOwned(action, namespace, name string, owner types.NamespacedName, do func(registration) error) error {
-	return r.with(action, namespace, name, func(e registration) error {
+func (r *Registry) withOwned(action, namespace, name string, owner types.NamespacedName, do func(names.Entry) error) error {
+	return r.with(action, namespace, name, func(e names.Entry) error {
 		problem := checkText("the owner's name", owner.Name, maxHolder)
 		if problem == "" && owner.Namespace != "" {
 			problem = checkNamespace(owner.Namespace)
@@ -118,10 +113,18 @@ func (r *Registry) withOwned(action, namespace, name string, owner types.Namespa
 	})
 }
 
-func (r *Registry) with(action, namespace, name string, do func(registration) error) error {
+func (r *Registry) with(action, namespace, name string, do func(names.Entry) error) error {
 	namespace, err := r.settings.resolveNamespace(namespace)
 	if err == nil {
-		err = do(r.registration(namespace, name))
+		err = do(r.entry(namespace, name))
 	}
 	return failure(fmt.Sprintf("%s the name %.100q", action, name), err)
+}
+
+func (r *Registry) entry(namespace, name string) names.Entry {
+	key := types.NamespacedName{Namespace: namespace, Name: r.format.LeaseName(name)}
+	return names.Entry{
+		Lease: r.client.lease(key, r.settings), Observer: r.client.observer(key, r.settings), Refuse: refusal,
+		Format: r.format, Name: name, LockTTL: r.settings.ttl, Meta: r.settings.meta,
+	}
 }

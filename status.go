@@ -8,6 +8,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/leaselock/leaselock/internal/claim"
 	"github.com/leaselock/leaselock/internal/record"
 	"github.com/leaselock/leaselock/internal/txn"
 )
@@ -121,14 +122,6 @@ func (s Status) of(v txn.View, h record.Holding, maxHold time.Duration) Status {
 	if left != record.Forever {
 		s.Expires = v.Now.Local.Round(0).Add(left)
 	}
-	s.RenewAfter = clamp(min(left/2, untilOverdue(h, v.Now, maxHold)), minAdvice, maxRenewAfter)
+	s.RenewAfter = clamp(min(left/2, claim.UntilOverdue(h, v.Now, maxHold)), minAdvice, maxRenewAfter)
 	return s
-}
-
-// untilOverdue returns how much of WithMaxHold a holding has left.
-func untilOverdue(h record.Holding, now record.Now, maxHold time.Duration) time.Duration {
-	if maxHold == 0 || h.Acquired.IsZero() {
-		return record.Forever
-	}
-	return h.Acquired.Add(maxHold).Sub(now.Stamp)
 }

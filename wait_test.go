@@ -65,7 +65,7 @@ func (e *env) handOver(next *peer, meanwhile func()) {
 }
 
 func TestAWaiterOnAFakeWakesAtOnce(t *testing.T) {
-	onFakes(t, func(e *env) {
+	onEachFake(t, func(e *env) {
 		var released time.Time
 		e.handOver(e.peer("b"), func() { released = time.Now() })
 		equal(e.T, "delay", time.Since(released), 0)

@@ -28,11 +28,12 @@ import (
 
 type workQueue = workqueue.TypedRateLimitingInterface[reconcile.Request]
 
-// waitlisted is a real controller with one worker and a Waitlist, whose requests the test adds by name.
+// waitlisted is a real controller with a Waitlist, whose requests the test adds by name.
 type waitlisted struct {
 	queue workQueue
 	log   logBook
 	stop  func()
+	runs  atomic.Int32 // of Reconcile
 }
 
 func (w *waitlisted) add(names ...string) {
@@ -44,10 +45,17 @@ func (w *waitlisted) add(names ...string) {
 
 func (e *env) waitlisted(priorities bool, work func(ctx context.Context, name string) error) *waitlisted {
 	e.Helper()
+	return e.controller(priorities, 1, work)
+}
+
+func (e *env) controller(priorities bool, workers int, work func(ctx context.Context, name string) error) *waitlisted {
+	e.Helper()
 	w, waits, queues := &waitlisted{}, leaselock.NewWaitlist(), make(chan workQueue)
 	c, err := controller.NewUnmanaged("test", controller.Options{
 		SkipNameValidation: ptr.To(true), UsePriorityQueue: &priorities, Logger: w.log.logger(),
+		MaxConcurrentReconciles: workers,
 		Reconciler: waits.Wrap(reconcile.Func(func(ctx context.Context, req reconcile.Request) (reconcile.Result, error) {
+			w.runs.Add(1)
 			return reconcile.Result{}, work(ctx, req.Name)
 		})),
 	})
@@ -205,7 +213,7 @@ func TestAClaimWaitsOnTheList(t *testing.T) {
 				w.add("m0", "m1", "m2", "slow")
 				release()
 				synctest.Wait()
-				equal(e.T, "the turn's holder", claimant(), "a") // A crash now would leave only a short Lock.
+				equal(e.T, "the turn's holder", claimant(), "m0") // A crash now would leave only a short Lock.
 				equal(e.T, "the turn's TTL", *e.lease().Spec.LeaseDurationSeconds, 15)
 				for _, name := range []string{"m0", "m1"} {
 					time.Sleep(time.Second + time.Millisecond)

@@ -29,6 +29,7 @@ var works = []struct {
 	{"held", "1,000 locks held by one Client for a minute", manyHeld},
 	{"nested", "200,000 re-entries of one hold, on a stub store", manyReentries},
 	{"waitlist", "10,000 requests on a Waitlist for 100 keys", waitlist},
+	{"allocate", "200 allocations from one pool, by replicas x workers", allocate},
 	{"uncontended", "Uncontended acquire and release", uncontended},
 	{"burst", "16 arrive at once", burst},
 	{"loop", "16 in a loop, pausing 10 ms", loop},

@@ -45,7 +45,10 @@ func startRig(ctx context.Context, peers bool) (*rig, error) {
 	account := envtest.User{Name: "system:serviceaccount:default:bench", Groups: []string{"system:serviceaccounts"}}
 	admin, meta := plane.Clientset(), metav1.ObjectMeta{Name: "bench"}
 	_, roleErr := admin.RbacV1().ClusterRoles().Create(ctx, &rbacv1.ClusterRole{
-		ObjectMeta: meta, Rules: []rbacv1.PolicyRule{testenv.LeaseRule("get", "create", "patch", "update", "watch")},
+		ObjectMeta: meta, Rules: []rbacv1.PolicyRule{
+			testenv.LeaseRule("get", "create", "patch", "update", "watch"),
+			{APIGroups: []string{""}, Resources: []string{"configmaps"}, Verbs: []string{"get", "update"}},
+		},
 	}, metav1.CreateOptions{})
 	_, bindErr := admin.RbacV1().ClusterRoleBindings().Create(ctx, &rbacv1.ClusterRoleBinding{
 		ObjectMeta: meta, RoleRef: rbacv1.RoleRef{Kind: "ClusterRole", Name: meta.Name},

@@ -12,6 +12,7 @@ import (
 
 	"github.com/leaselock/leaselock/internal/memstore"
 	"github.com/leaselock/leaselock/internal/store"
+	"github.com/leaselock/leaselock/internal/testhook"
 )
 
 // clientset is a Client's way to a Cluster. It has only the methods that the library calls.
@@ -28,8 +29,8 @@ func (s clientset) Leases(namespace string) coordinationv1client.LeaseInterface 
 }
 
 // Track implements testhook.Tracker.
-func (s clientset) Track(key types.NamespacedName, lose func()) (released func()) {
-	c, h := s.cluster, &tracked{key: key, lose: lose}
+func (s clientset) Track(key types.NamespacedName, t testhook.Tenure) (released func()) {
+	c, h := s.cluster, &tracked{key: key, Tenure: t}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.holds[h] = true

@@ -47,8 +47,8 @@ type Cluster struct {
 
 // tracked is a Lock's hold that is not yet released.
 type tracked struct {
-	key  types.NamespacedName
-	lose func()
+	key types.NamespacedName
+	testhook.Tenure
 }
 
 // New returns an empty Cluster. At clean-up it fails the test if a Lock is still held. Claims may stay.
@@ -63,8 +63,10 @@ func New(t testing.TB) *Cluster {
 		t.Helper()
 		c.Fail(errTestOver) // Nothing may go on waiting or renewing.
 		for _, h := range c.held() {
-			t.Errorf("leaselocktest: the Lock on %v was not released: call Release once for each Acquire, or use Do", h.key)
-			h.lose()
+			if h.Taken() {
+				t.Errorf("leaselocktest: the Lock on %v was not released: call Release once for each Acquire, or use Do", h.key)
+			}
+			h.Break()
 		}
 	})
 	return c
@@ -143,7 +145,7 @@ func (c *Cluster) Lose(key types.NamespacedName) {
 	// The holders are told first, so that no waiter enters beside them.
 	for _, h := range c.held() {
 		if h.key == seen.Key {
-			h.lose()
+			h.Break()
 		}
 	}
 	c.must(c.admin.ForceRelease(ctx, seen))
@@ -191,6 +193,6 @@ type mockHold struct {
 	depth int
 }
 
-func (h mockHold) Token() int64 { return h.token }
+func (h mockHold) Token() (int64, bool) { return h.token, true }
 
 func (h mockHold) Depth() int { return h.depth }

@@ -7,6 +7,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/fake"
 	"sigs.k8s.io/controller-runtime/pkg/client/interceptor"
@@ -103,4 +104,27 @@ func TestAStaleCacheGivesNoDuplicate(t *testing.T) {
 	}), server)}
 	expect(t, r, "b", nil, "") // The cache does not show its address yet.
 	expect(t, newReconciler(cluster, server), "b", nil, "10.0.0.2")
+}
+
+func TestARequestComesBackOnItsTurn(t *testing.T) {
+	cluster, waits := leaselocktest.New(t), leaselock.NewWaitlist()
+	queue := workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[reconcile.Request]())
+	defer queue.ShutDown()
+	if err := waits.Start(t.Context(), queue); err != nil {
+		t.Fatal(err)
+	}
+	r := newReconciler(cluster, newObjects())
+	wrapped := waits.Wrap(r)
+
+	release := cluster.Hold(blue)
+	request := reconcile.Request{NamespacedName: types.NamespacedName{Namespace: namespace, Name: "a"}}
+	if result, err := wrapped.Reconcile(t.Context(), request); err != nil || result.RequeueAfter == 0 {
+		t.Fatal("want a quiet requeue, got", result, err)
+	}
+	release()
+	next, _ := queue.Get()
+	if result, err := wrapped.Reconcile(t.Context(), next); err != nil || !result.IsZero() {
+		t.Fatal("want success on its turn, got", result, err)
+	}
+	expect(t, r, "b", nil, "10.0.0.2")
 }

@@ -25,10 +25,17 @@ const (
 // errKeptOut is a decision's answer when the caller must wait.
 var errKeptOut = errors.New("kept out")
 
+// A Grant is a hold that the server has given.
+type Grant struct {
+	txn.View                   // its Sent is where the hold's validity counts from
+	Displaced []record.Holding // the expired holds that it took over from
+}
+
 // A contender is one attempt to get onto a Lease.
 type contender struct {
 	place  *Place
-	req    Request
+	req    *Request
+	hold   record.Hold
 	chance chance.Source
 
 	waiter    queue.Waiter
@@ -42,60 +49,53 @@ type contender struct {
 }
 
 func newContender(ctx context.Context, p *Place) *contender {
-	c := &contender{place: p, req: p.req, chance: chance.From(ctx), view: p.req.Lease.Recall()}
-	c.waiter = queue.Waiter{Hold: p.req.Hold, Arrived: time.Now(), Patience: record.Forever, Slot: int(p.lines.slot.Load()) - 1}
+	c := &contender{place: p, req: p.req, hold: p.hold, chance: chance.From(ctx), view: p.req.Lease.Recall()}
+	c.waiter = queue.Waiter{
+		Hold: p.hold, Arrived: time.Now(), Patience: record.Forever, Slot: int(p.req.Lines.slot.Load()) - 1,
+	}
 	if deadline, ok := ctx.Deadline(); ok {
 		c.waiter.Patience = time.Until(deadline) / 2
 	}
-	if res := p.inherited; res != nil {
-		if _, handed := res.Find(p.req.Hold); handed {
-			c.view = res.View
-		} else if c.unsure = res.Unsure; c.unsure {
-			c.view = res.Stale()
-		}
+	if res := p.inherited; res != nil && (res.Source != txn.Unread || res.Unsure) {
+		c.view, c.unsure = res.View, res.Unsure
 	}
 	return c
 }
 
-// successor returns the hold to ask for after this one has been withdrawn. A holder is never used twice.
-func (c *contender) successor(ctx context.Context) record.Hold {
-	h := c.req.Hold
-	h.Nonce = chance.From(ctx).Nonce()
-	h.Holder = record.LockHolder(c.place.asBlocker().Name, h.Nonce)
-	return h
-}
+func (c *contender) refusal() error { return c.req.Refuse(c.req.Lease.Key, *c.blocker) }
 
 // try asks once, and is refused if decide says to wait.
-func (c *contender) try(ctx context.Context, decide func(record.Reading) (queue.Step, error)) (Grant, error) {
+func (c *contender) try(ctx context.Context, decide rule) (Grant, error) {
 	policy := txn.Brief()
-	policy.Timeout = txn.TimeoutWithin(c.req.Hold.Validity())
+	policy.Timeout = txn.TimeoutWithin(c.hold.Validity())
 	err := c.run(ctx, policy, func(v txn.View, _ txn.Facts) (queue.Step, error) { return decide(v.Reading) })
 	if errors.Is(err, errKeptOut) {
-		err = c.req.Refuse(*c.blocker)
+		err = c.refusal()
 	}
 	return c.finish(ctx, policy, err)
 }
 
 // wait goes on until it has a Grant, meets an error that will last, or ctx ends.
 func (c *contender) wait(ctx context.Context) (Grant, error) {
-	policy := txn.Policy{Timeout: txn.TimeoutWithin(c.req.Hold.Validity()), Stagger: true}
-	if c.view.Source == txn.Written && c.view.Grants(c.req.Hold) {
+	policy := txn.Policy{Timeout: txn.TimeoutWithin(c.hold.Validity()), Stagger: true}
+	if c.view.Source == txn.Written && c.view.Grants(c.hold) {
 		return c.finish(ctx, policy, nil) // The goroutine before it has handed over.
 	}
 	news := listener{lease: c.req.Lease, chance: c.chance}
 	defer news.stop()
+	unreachable := c.req.Observer.Unreachable(ctx)
 	for ctx.Err() == nil {
 		if validFrom, ok := c.waiter.Handed(c.req.Lease.AtPresent(c.view).Reading); ok && !c.unsure {
 			c.view.Sent = validFrom
 			return c.finish(ctx, policy, nil)
 		}
 		err := c.run(ctx, policy, c.decideInLine)
-		switch _, holds := c.view.Find(c.req.Hold); {
+		switch _, holds := c.view.Find(c.hold); {
 		case err == nil && c.step.Action == queue.Take:
 			return c.finish(ctx, policy, nil)
 		case err == nil && c.step.Action == queue.Join:
 			c.waiter = c.waiter.Joined(c.view.Record, c.view.Sent)
-			c.place.lines.slot.Store(int32(c.waiter.Slot) + 1) //nolint:gosec // A slot is under 32.
+			c.req.Lines.slot.Store(int32(c.waiter.Slot) + 1) //nolint:gosec // A slot is under 32.
 		case errors.Is(err, errKeptOut) && holds && !c.view.Terminating: // A read has shown a hand-over.
 		case errors.Is(err, errKeptOut):
 			if c.view, err = news.await(ctx, c.view, c.waiter, c.step); err != nil {
@@ -103,7 +103,7 @@ func (c *contender) wait(ctx context.Context) (Grant, error) {
 			}
 		case ctx.Err() != nil && errors.Is(err, ctx.Err()):
 		case txn.Transient(err):
-			c.req.OnUnreachable(err)
+			unreachable(err)
 			txn.Sleep(ctx, c.chance.Jitter(min(policy.Timeout/4, time.Second)))
 			c.view = c.view.Stale()
 		default:
@@ -122,13 +122,13 @@ func (c *contender) decideInLine(v txn.View, facts txn.Facts) (step queue.Step, 
 func (c *contender) run(ctx context.Context, policy txn.Policy, decide func(txn.View, txn.Facts) (queue.Step, error)) error {
 	policy.Linger, policy.OnFault = lingerTime, func(err error) { c.fault = err }
 	res, err := c.req.Lease.Run(ctx, policy, c.view, func(v txn.View, facts txn.Facts) (w *record.Write, err error) {
-		if own, holds := v.Find(c.req.Hold); holds && !v.Terminating {
+		if own, holds := v.Find(c.hold); holds && !v.Terminating {
 			if _, ok := c.waiter.Handed(v.Reading); ok && !c.unsure && !facts.Unsure {
 				return nil, errKeptOut
 			}
 			// The caller's name on the Lease proves only a past hold, so confirm it.
 			c.step = queue.Step{Action: queue.Take}
-			return v.Renew(own, c.req.Hold, v.Now)
+			return v.Renew(own, c.hold, v.Now)
 		}
 		if c.step, err = decide(v, facts); err != nil {
 			return nil, err
@@ -152,13 +152,13 @@ func (c *contender) run(ctx context.Context, policy txn.Policy, decide func(txn.
 
 // finish turns the end of an attempt into its result.
 func (c *contender) finish(ctx context.Context, policy txn.Policy, err error) (Grant, error) {
-	validity := c.req.Hold.Validity()
+	validity := c.hold.Validity()
 	if err == nil && ctx.Err() == nil && time.Since(c.view.Sent) >= validity/2 {
 		// A slow reply has used up much of the hold's time. Renew before the caller enters.
-		c.waiter, c.unsure = queue.Waiter{Hold: c.req.Hold}, true
+		c.waiter, c.unsure = queue.Waiter{Hold: c.hold}, true
 		err = c.run(ctx, policy, func(txn.View, txn.Facts) (queue.Step, error) { return queue.Step{}, errTooSlow })
 		if errors.Is(err, errTooSlow) || err == nil && time.Since(c.view.Sent) >= validity {
-			err = fmt.Errorf("%w than a TTL of %v allows: raise it", errTooSlow, c.req.Hold.TTL)
+			err = fmt.Errorf("%w than a TTL of %v allows: raise it", errTooSlow, c.hold.TTL)
 		}
 	}
 	if ctx.Err() != nil && (err == nil || errors.Is(err, ctx.Err())) {
@@ -178,15 +178,15 @@ func (c *contender) obstacle() error {
 	case c.blocker == nil:
 		return c.fault
 	case c.fault == nil:
-		return c.req.Refuse(*c.blocker)
+		return c.refusal()
 	}
-	return fmt.Errorf("%w, and then: %w", c.req.Refuse(*c.blocker), c.fault)
+	return fmt.Errorf("%w, and then: %w", c.refusal(), c.fault)
 }
 
 // withdraw takes back whatever a failed attempt may have written, and passes on a Lease that it was handed.
 // It is a courtesy: nothing renews what is left.
 func (c *contender) withdraw(ctx context.Context) {
-	hold, lease, from := c.req.Hold, c.req.Lease, c.view.Hint()
+	hold, lease, from := c.hold, c.req.Lease, c.view.Hint()
 	switch _, holds := from.Find(hold); {
 	case holds:
 	case c.unsure:
@@ -198,7 +198,7 @@ func (c *contender) withdraw(ctx context.Context) {
 	if from.UID == "" {
 		limit = withdrawTime // On a fake, a goroutine that is left would fail the caller's synctest bubble.
 	}
-	inBackground(withdrawTime, func() {
+	_ = c.req.Lines.Background(withdrawTime, func() error {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)
 		defer cancel()
 		res, err := lease.Run(ctx, txn.Policy{Timeout: limit}, from, func(v txn.View, _ txn.Facts) (*record.Write, error) {
@@ -217,5 +217,6 @@ func (c *contender) withdraw(ctx context.Context) {
 		if err == nil && res.Source == txn.Written && c.req.DeleteOnRelease {
 			_ = lease.DeleteIfUnused(ctx, res.View) // Prune can do it later.
 		}
+		return err
 	})
 }

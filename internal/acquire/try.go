@@ -2,67 +2,79 @@ package acquire
 
 import (
 	"context"
+	"errors"
 
+	"github.com/leaselock/leaselock/internal/errs"
 	"github.com/leaselock/leaselock/internal/queue"
 	"github.com/leaselock/leaselock/internal/record"
 	"github.com/leaselock/leaselock/internal/txn"
 )
 
-// Try gets a Grant if it can without waiting. The caller must Exit the Place that it returns. With inTurn
-// it overtakes nobody, in this process or any other.
-func (ls *Lines) Try(ctx context.Context, req Request, inTurn bool) (*Place, Grant, error) {
+// Try gets a Tenure if it can without waiting. The caller must Exit that. With inTurn it overtakes nobody, in
+// this process or any other. If the server refuses it, Try also returns the Lease as it was then.
+func (r *Request) Try(ctx context.Context, inTurn bool) (*Tenure, txn.View, error) {
 	if ctx.Err() != nil {
-		return nil, Grant{}, txn.Interrupted(ctx, nil)
+		return nil, txn.View{}, txn.Interrupted(ctx, nil)
 	}
-	p, free := &Place{lines: ls, req: req}, false
-	p.with(func(l *line) {
-		alone := l.front == nil && l.waiting.Len() == 0
-		if req.Hold.Limit != record.Exclusive && !inTurn {
-			// Shares need not take turns at the front: the server sorts out who gets the permits.
-			free = l.admits(p) && (l.front == nil || l.front.req.Hold.Limit != record.Exclusive)
-		} else if free = alone && l.admits(p); free {
-			l.front = p
-		}
-	})
-	if !free {
-		return nil, Grant{}, req.Refuse(p.Blocker())
+	p := newPlace(ctx, r, false)
+	if !p.mayTry(inTurn) {
+		return nil, txn.View{}, r.Refusal()
 	}
-	g, err := p.try(ctx, func(r record.Reading) (queue.Step, error) { return queue.Try(r, req.Hold, inTurn) })
-	return p, g, err
-}
-
-// Replace gets a Grant in one write, in the place of the hold that p has. Nobody may be using that hold.
-// If it fails, p is still inside, and its hold may still be on the Lease.
-func (p *Place) Replace(ctx context.Context, req Request) (*Place, Grant, error) {
-	heir := &Place{lines: p.lines, req: req}
-	c := newContender(ctx, heir)
-	g, err := c.try(ctx, func(r record.Reading) (queue.Step, error) {
-		if kept, ok := r.Find(p.req.Hold); ok {
-			return queue.TakeTurn(r.Ending(kept), req.Hold)
-		}
-		return queue.Try(r, req.Hold, true)
+	t, seen, err := p.try(ctx, nil, func(lease record.Reading) (queue.Step, error) {
+		return queue.Try(lease, p.hold, inTurn)
 	})
 	if err != nil {
-		c.withdraw(ctx)
-		return nil, Grant{}, err
+		p.leave(seen)
 	}
-	p.with(func(l *line) {
-		p.leaveLocked(l)
-		l.letIn(heir, g)
-	})
-	return heir, g, nil
+	return t, seen, err
 }
 
-func (p *Place) try(ctx context.Context, decide func(record.Reading) (queue.Step, error)) (Grant, error) {
+// mayTry reports whether the Client's own line lets p go to the server now.
+func (p *Place) mayTry(inTurn bool) (may bool) {
+	p.with(func(l *line) {
+		switch {
+		case !l.admits(p.hold.Limit, nil):
+		case p.hold.Limit != record.Exclusive && !inTurn:
+			// Shares need not take turns at the front: the server sorts out who gets the permits.
+			may = l.front == nil || l.front.hold.Limit != record.Exclusive
+		case !l.hasWaiters():
+			may, l.front = true, p
+		}
+	})
+	return may
+}
+
+// A rule decides for a caller that does not wait.
+type rule func(record.Reading) (queue.Step, error)
+
+// try asks the server once. The Tenure that it gets takes the place of replaced, unless that is nil.
+func (p *Place) try(ctx context.Context, replaced *Tenure, decide rule) (*Tenure, txn.View, error) {
 	c := newContender(ctx, p)
 	g, err := c.try(ctx, decide)
-	if err == nil && p.enter(g) {
-		return g, nil
-	}
 	if err == nil {
-		err = p.req.Refuse(p.Blocker())
+		if t := p.settle(ctx, g, replaced); t != nil {
+			return t, txn.View{}, nil
+		}
+		err = p.req.Refusal()
+		c.view = c.view.Hint()
 	}
 	c.withdraw(ctx)
-	p.Leave()
-	return Grant{}, err
+	if !errors.Is(err, errs.ErrHeld) || c.unsure {
+		return nil, txn.View{}, err
+	}
+	return nil, c.view, err
+}
+
+// Succeed gets a turn in one write, in the place of a Claim that the caller would otherwise end. It returns
+// nil if it cannot.
+func (r *Request) Succeed(ctx context.Context, claim record.Hold) *Tenure {
+	p := newPlace(ctx, r, true)
+	t, _, _ := p.try(ctx, nil, func(lease record.Reading) (queue.Step, error) {
+		own, ok := lease.Find(claim)
+		if !ok {
+			return queue.Step{}, errs.ErrNotHeld
+		}
+		return queue.TakeTurn(lease.Ending(own), p.hold)
+	})
+	return t
 }

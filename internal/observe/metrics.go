@@ -60,9 +60,9 @@ func newMetrics() *Metrics {
 		acquisitions:    prometheus.NewCounterVec(counter("acquisitions_total", "Calls that asked for a Lock or a Claim."), []string{"kind", "outcome"}),
 		losses:          prometheus.NewCounterVec(counter("losses_total", "Holds of Locks that ended before their release."), []string{"reason"}),
 		renewalFailures: prometheus.NewCounter(counter("renewal_failures_total", "Requests that failed while renewing a Lock.")),
-		wait:            seconds("wait_seconds", "Time spent asking for a new hold of a Lock, whatever the outcome."),
+		wait:            seconds("wait_seconds", "Time spent asking for a Lock, or on a Waitlist, whatever the outcome."),
 		hold:            seconds("hold_seconds", "Time from the grant of a Lock to its last Release."),
-		waiters:         prometheus.NewGauge(gauge("waiters", "Goroutines now asking for a new hold of a Lock.")),
+		waiters:         prometheus.NewGauge(gauge("waiters", "Goroutines and Waitlist requests that are now waiting.")),
 		began:           map[*time.Time]bool{},
 	}
 	m.held = prometheus.NewGaugeFunc(gauge("locks_held", "Holds of Locks that are not yet released, lost ones included."), m.count)

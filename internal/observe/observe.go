@@ -53,7 +53,7 @@ func (o Observer) event(lease record.Record, reason, action, note string) {
 // Asked counts a call that asked for a Lock or a Claim.
 func (o Observer) Asked(kind record.Kind, outcome Outcome) { o.Metrics.asked(kind, outcome) }
 
-// Waiting counts a goroutine as waiting until done is called.
+// Waiting counts a goroutine or a request as waiting until done is called.
 func (o Observer) Waiting() (done func()) { return o.Metrics.waiting() }
 
 // Granted reports a new hold of a Lock, and returns the function that reports its last Release.
@@ -102,6 +102,17 @@ func (o Observer) Forced(lease record.Record, by string, ended record.Holding) {
 // ReleaseWithoutHold reports a bug in the caller, whose deferred call would drop the error.
 func (o Observer) ReleaseWithoutHold(ctx context.Context, err error) {
 	o.log(ctx).Error(err, "Release without a hold")
+}
+
+// KeptTooLong reports that a reconcile which takes several locks one by one has had to give this one back.
+func (o Observer) KeptTooLong(ctx context.Context, request string) {
+	o.log(ctx).Info("Gave a lock back while waiting for another; use All to take them together", "request", request)
+}
+
+// Evicted reports that a Claim has ended a hold whose holder is gone, and left the Lease to the first in line.
+func (o Observer) Evicted(lease record.Record, by string, ended record.Holding) {
+	note := fmt.Sprintf("%.100q ended the hold of %.100q, which is gone", by, ended.Name())
+	o.event(lease, "TakenOver", "Release", note)
 }
 
 // SpareName reports a name that a Rename may have left registered.

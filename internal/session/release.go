@@ -19,11 +19,16 @@ const (
 	racesToTidy     = 3
 )
 
+// An Ending is what a release must know of the Client's other callers.
+type Ending struct {
+	// Next, if not nil, is the hold that the next of them waits for. The release may hand it the Lease.
+	Next *record.Hold
+	// OthersWait keeps the Lease from being deleted, whatever the Config says.
+	OthersWait bool
+}
+
 // Release takes the hold off the Lease, after Stop. It returns ErrTaken if the hold was not there.
-//
-// local, if not nil, is the hold that the Client's next goroutine waits for. The Result's View shows whether
-// it was handed that. With keep, the Lease is not deleted whatever the Config says.
-func (s *Session) Release(ctx context.Context, local *record.Hold, keep bool) (txn.Result, error) {
+func (s *Session) Release(ctx context.Context, end Ending) (txn.Result, error) {
 	limit := min(max(s.cfg.Hold.Validity(), minReleaseTime), maxReleaseTime)
 	ctx, cancel := context.WithTimeout(quiet(context.WithoutCancel(ctx)), limit)
 	defer cancel()
@@ -36,9 +41,9 @@ func (s *Session) Release(ctx context.Context, local *record.Hold, keep bool) (t
 		Timeout: min(limit, txn.RequestTimeout), Persistent: true,
 		Hedge: func() time.Duration { return min(limit/6, maxHedge) },
 	}
-	r := releaser{hold: s.cfg.Hold, last: last.Record, local: local, handOver: !lost}
+	r := releaser{hold: s.cfg.Hold, last: last.Record, local: end.Next, handOver: !lost}
 	res, err := s.cfg.Lease.Run(ctx, policy, last.Hint(), r.decide)
-	if err != nil && local != nil && !errors.Is(err, ErrTaken) && ctx.Err() == nil {
+	if err != nil && end.Next != nil && !errors.Is(err, ErrTaken) && ctx.Err() == nil {
 		// It may be the successor's metadata that the server refuses.
 		r = releaser{hold: s.cfg.Hold, last: last.Record, unsure: res.Unsure}
 		res, err = s.cfg.Lease.Run(ctx, policy, res.Hint(), r.decide)
@@ -51,7 +56,7 @@ func (s *Session) Release(ctx context.Context, local *record.Hold, keep bool) (t
 	if s.cfg.Hold.Limit != record.Exclusive {
 		res.View = s.cfg.Lease.Settle(ctx, res.View)
 	}
-	if s.cfg.DeleteOnRelease && !keep {
+	if s.cfg.DeleteOnRelease && !end.OthersWait {
 		err = s.cfg.Lease.DeleteIfUnused(ctx, res.View)
 	}
 	return res, err

@@ -83,6 +83,9 @@ func (s *Session) decideRenewal(v txn.View, _ txn.Facts) (*record.Write, error) 
 
 // noteFault keeps a failed renewal's error, to explain the loss if that follows.
 func (s *Session) noteFault(err error) {
-	_ = s.update(func() error { s.lastRenewErr = err; return nil })
-	s.cfg.OnFault(err)
+	s.mu.Lock()
+	s.lastRenewErr = err
+	occupant := s.occupantLocked()
+	s.mu.Unlock()
+	occupant.OnFault(err)
 }

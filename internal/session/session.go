@@ -1,5 +1,5 @@
 // Package session keeps one grant of a Lock alive: it renews it, knows its deadline, says when it is lost,
-// and releases it.
+// and releases it. Code enters and leaves a Session without a request.
 package session
 
 import (
@@ -9,28 +9,24 @@ import (
 	"sync"
 	"time"
 
+	"github.com/leaselock/leaselock/internal/errs"
 	"github.com/leaselock/leaselock/internal/record"
 	"github.com/leaselock/leaselock/internal/txn"
 )
 
-// Why a Session ends.
+// Why a Session ends, besides errs.ErrOverdue.
 var (
 	ErrTaken      = errors.New("the Lease was deleted, released or taken by someone else")
 	ErrNotRenewed = errors.New("it was not renewed in time")
-	ErrOverdue    = errors.New("held for too long")
 	ErrStopped    = errors.New("the session has been stopped")
 )
 
-// Config is all that a Session needs. Its functions are called outside every mutex.
+// Config is all that a Session needs.
 type Config struct {
 	Lease           txn.Lease
 	Hold            record.Hold
 	KeepAlive       bool
-	MaxHold         time.Duration // zero for none
 	DeleteOnRelease bool
-
-	OnFault func(error)     // a request for a renewal has failed
-	OnLost  func(why error) // called once at most
 }
 
 // A Session is one grant. No goroutine runs for it between its timers.
@@ -38,7 +34,6 @@ type Session struct {
 	cfg     Config
 	grant   record.Record  // where it was first seen
 	holding record.Holding // as it was then
-	began   time.Time
 
 	alive    context.Context //nolint:containedctx // It is the Session's lifetime, and ends its renewals.
 	end      context.CancelFunc
@@ -48,12 +43,13 @@ type Session struct {
 	ended             error      // ErrStopped, or why it was lost
 	last              txn.View   // its Sent is where the validity counts from
 	lastRenewErr      error
+	stay              *Stay // nil while nobody is inside
 	renewal, deadline *time.Timer
 }
 
 // New returns the Session of a grant whose validity counts from grant.Sent. It does nothing until Start.
 func New(ctx context.Context, cfg Config, grant txn.View) *Session {
-	s := &Session{cfg: cfg, grant: grant.Record, last: grant, began: time.Now(), renewing: make(chan struct{}, 1)}
+	s := &Session{cfg: cfg, grant: grant.Record, last: grant, renewing: make(chan struct{}, 1)}
 	s.holding, _ = grant.Find(cfg.Hold)
 	s.alive, s.end = context.WithCancel(context.WithoutCancel(ctx))
 	return s
@@ -88,12 +84,14 @@ func (s *Session) Err() error { return s.update(func() error { return nil }) }
 // Lose ends a hold that is still good as lost.
 func (s *Session) Lose(why error) { _ = s.update(func() error { return why }) }
 
-// Stop ends renewal, and returns why the hold was lost before that, if it was.
-func (s *Session) Stop() error {
-	if err := s.update(func() error { return ErrStopped }); !errors.Is(err, ErrStopped) {
-		return err
-	}
-	return nil
+// Stop ends renewal, unless the Session has been lost already.
+func (s *Session) Stop() { s.Lose(ErrStopped) }
+
+// Last returns the reply to the last write.
+func (s *Session) Last() txn.View {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.last
 }
 
 // update runs change under the mutex, if the hold is still good. An error from change ends the Session.
@@ -110,7 +108,9 @@ func (s *Session) update(change func() error) error {
 	} else if s.lastRenewErr != nil {
 		why = fmt.Errorf("%w: %w", why, s.lastRenewErr)
 	}
-	if s.ended = why; why != nil {
+	s.ended = why
+	occupant := s.occupantLocked()
+	if why != nil {
 		for _, timer := range []*time.Timer{s.deadline, s.renewal} {
 			if timer != nil {
 				timer.Stop()
@@ -121,7 +121,7 @@ func (s *Session) update(change func() error) error {
 	if why != nil {
 		s.end()
 		if !errors.Is(why, ErrStopped) {
-			s.cfg.OnLost(why)
+			occupant.OnLost(why)
 		}
 	}
 	return why
@@ -130,15 +130,21 @@ func (s *Session) update(change func() error) error {
 // leftLocked returns how long the hold has left, and why it will end then.
 func (s *Session) leftLocked() (time.Duration, error) {
 	left := s.cfg.Hold.Validity() - time.Since(s.last.Sent)
-	if allowed := s.cfg.MaxHold - time.Since(s.began); s.cfg.MaxHold > 0 && allowed <= left {
-		return allowed, ErrOverdue
+	if s.stay != nil && s.stay.occupant.MaxHold > 0 {
+		if allowed := s.stay.occupant.MaxHold - time.Since(s.stay.began); allowed <= left {
+			return allowed, errs.ErrOverdue
+		}
 	}
 	return left, ErrNotRenewed
 }
 
-func (s *Session) scheduleLocked() {
+func (s *Session) scheduleDeadlineLocked() {
 	left, _ := s.leftLocked()
 	s.deadline = reset(s.deadline, left, func() { _ = s.Err() })
+}
+
+func (s *Session) scheduleLocked() {
+	s.scheduleDeadlineLocked()
 	if s.cfg.KeepAlive {
 		s.renewal = reset(s.renewal, s.paceAt(s.last).untilRenewal()-time.Since(s.last.Sent), s.keepAlive)
 	}

@@ -4,10 +4,26 @@ const (
 	write    = "internal/record/write.go"
 	expiry   = "internal/record/expiry.go"
 	share    = "internal/record/share.go"
+	visit    = "internal/waitlist/visit.go"
+	ask      = "internal/waitlist/ask.go"
+	request  = "internal/waitlist/request.go"
 	handOver = "internal/queue/handover.go"
 )
 
-var mutants = []mutant{
+// mutants has the mutants that each test of the simulation must catch.
+var mutants = map[string][]mutant{"TestSimulation": ofTheProtocol, "TestControllers": ofTheWaitlist}
+
+var ofTheWaitlist = []mutant{
+	{"a turn not kept for a second section", []edit{{visit, "if v.over || !wanted ||", "if true || !wanted ||"}}},
+	{"steps never served together", []edit{{ask, "if a.laterHasTurn {", "if false {"}}},
+	{"later steps forgotten at a refusal", []edit{{visit, "slices.Concat(v.asked, later)", "slices.Concat(v.asked, later[:0])"}}},
+	{"a Claim's end not kept for a later step", []edit{{visit, "wanted = wanted && !v.over", "wanted = false"}}},
+	{"a turn that never lapses", []edit{{request, "time.Until(deadline), func", "time.Hour, func"}}},
+	{"All keeps its keys without limit", []edit{{request, "forAll && p.want.MaxKeep > 0", "forAll && false"}}},
+	{"a refusal resets the back-off", []edit{{"internal/waitlist/reconcile.go", "if failures == 0 {", "if failures >= 0 {"}}},
+}
+
+var ofTheProtocol = []mutant{
 	// Conditional writes
 	{"no test on takeover", []edit{{write, "tests := append(r.sameVersion(), notTerminating())", "tests := Patch{}"}}},
 	{"no test on release", []edit{{write, "r.free(Patch{test(pathHolder, r.Holder())}, now)", "r.free(nil, now)"}}},
@@ -18,7 +34,7 @@ var mutants = []mutant{
 	// The holder
 	{"validity counted from the reply", []edit{{"internal/txn/txn.go", "v.Seen.After(before.Seen), sent", "v.Seen.After(before.Seen), time.Now()"}}},
 	{"no timer for loss", []edit{{"internal/session/session.go", "func() { _ = s.Err() }", "func() {}"}}},
-	{"a count shared between goroutines", []edit{{"enter.go", "if !l.settings.sharedCount {", "if false {"}}},
+	{"a count shared between goroutines", []edit{{"reentrant.go", "if !l.settings.sharedCount {", "if false {"}}},
 	{"tokens from leaseTransitions", []edit{{"internal/record/record.go", "r.Revision(); ok {\n\t\treturn revision", "r.Revision(); !ok {\n\t\treturn revision"}}},
 	{"dead waiters never passed", []edit{{"internal/queue/queue.go", "min(turn, missed+grace)", "min(turn, missed+grace+time.Hour)"}}},
 

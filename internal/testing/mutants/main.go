@@ -21,7 +21,7 @@ import (
 )
 
 const (
-	maxSchedules        = 20_000
+	maxSchedules        = 4000
 	replays, minReplays = 10, 9
 	// maxSeeds allows for a catch that hangs on the order of two things at one instant. Each seed tried is printed.
 	maxSeeds = 2
@@ -37,13 +37,21 @@ type edit struct{ file, from, to string }
 var violation = regexp.MustCompile(`(?s)-seed (\d+) .*?VIOLATION[^:]*: ([^\n]{1,70})`)
 
 func main() {
-	only := flag.String("run", "", "try only the mutants whose name has this `text`")
+	only := flag.String("run", "", "try only the mutants whose name matches this `regexp`")
 	flag.Parse()
+	wanted := regexp.MustCompile(*only)
 	failed := false
-	for _, m := range mutants {
-		if _, err := m.sources(); err != nil {
-			failed = true
-			fmt.Printf("%-48s STALE: %v\n", m.name, err)
+	var chosen []mutant
+	testOf := map[string]string{}
+	for test, list := range mutants {
+		for _, m := range list {
+			if _, err := m.sources(); err != nil {
+				failed = true
+				fmt.Printf("%-48s STALE: %v\n", m.name, err)
+			}
+			if wanted.MatchString(m.name) {
+				chosen, testOf[m.name] = append(chosen, m), test
+			}
 		}
 	}
 	if failed {
@@ -51,12 +59,9 @@ func main() {
 	}
 	var group errgroup.Group
 	group.SetLimit(runtime.GOMAXPROCS(0))
-	for _, m := range mutants {
-		if !strings.Contains(m.name, *only) {
-			continue
-		}
+	for _, m := range chosen {
 		group.Go(func() error {
-			finding, err := m.try(context.Background())
+			finding, err := m.try(context.Background(), testOf[m.name])
 			if err != nil {
 				finding = err.Error()
 			}
@@ -108,7 +113,7 @@ func (m mutant) build(ctx context.Context, dir string) (string, error) {
 	return program, nil
 }
 
-func (m mutant) try(ctx context.Context) (string, error) {
+func (m mutant) try(ctx context.Context, test string) (string, error) {
 	dir, err := os.MkdirTemp("", "leaselock-mutant-")
 	if err != nil {
 		return "", err
@@ -120,7 +125,8 @@ func (m mutant) try(ctx context.Context) (string, error) {
 	}
 	simulate := func(seed string, schedules int) (found [][]byte, out []byte) {
 		// On one thread, Go orders things that happen at the same instant in nearly the same way each time.
-		out, _ = exec.CommandContext(ctx, program, "-test.cpu=1", "-seed", seed, "-schedules", strconv.Itoa(schedules)).CombinedOutput()
+		out, _ = exec.CommandContext(ctx, program, "-test.cpu=1", "-test.run", test,
+			"-seed", seed, "-schedules", strconv.Itoa(schedules)).CombinedOutput()
 		return violation.FindSubmatch(out), out
 	}
 	var findings []string

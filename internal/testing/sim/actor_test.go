@@ -179,18 +179,18 @@ func (a *actor) reconcile(key string) {
 	ctx, stop := context.WithCancel(a.ctx)
 	defer stop()
 	waits, queue, l, calm := leaselock.NewWaitlist(), bell{rung: make(chan struct{}, 1)}, a.pick(key), a.calm()
+	began := a.tick() // A turn has its token from its grant, which comes before the reconcile that uses it.
 	r := waits.Wrap(reconcile.Func(func(ctx context.Context, _ reconcile.Request) (reconcile.Result, error) {
 		if !a.calm() && a.dice.oneIn(8) {
 			return reconcile.Result{}, nil
 		}
-		began := a.tick()
 		held, err := l.TryAcquire(ctx)
 		if err == nil {
 			a.enter(held, began, key, l)
 		}
 		return reconcile.Result{}, err
 	}))
-	began, err := a.tick(), waits.Start(ctx, queue)
+	err := waits.Start(ctx, queue)
 	for err == nil {
 		var result reconcile.Result
 		if result, err = r.Reconcile(ctx, reconcile.Request{}); err != nil {

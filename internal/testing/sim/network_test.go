@@ -217,7 +217,7 @@ func (n *network) relay(req *http.Request, events <-chan watch.Event, send func(
 			continue
 		}
 		handOver := event.Object.(*coordinationv1.Lease).Labels["leaselock/turn"] != ""
-		if n.faulty(d) && d.oneIn(3) || handOver && !n.calm() && d.oneIn(4) {
+		if n.faulty(d) && d.oneIn(3) || handOver && n.faultRate > 0 && !n.calm() && d.oneIn(4) {
 			n.delayThenCut(d)
 			missed = append(missed, event)
 		}

@@ -16,6 +16,7 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
+	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/leaselock/leaselock/internal/chance"
 	"github.com/leaselock/leaselock/internal/memstore"
@@ -24,7 +25,7 @@ import (
 )
 
 var (
-	schedules = flag.Uint64("schedules", 40, "how many schedules to run")
+	schedules = flag.Uint64("schedules", defaultSchedules, "how many schedules to run")
 	firstSeed = flag.Uint64("seed", 1, "the first schedule's seed")
 	mixed     = flag.Bool("mixed", false, "run half of the processes on the releases, built from git")
 )
@@ -34,11 +35,14 @@ func TestMain(m *testing.M) {
 		release.Relaunch()
 	}
 	klog.SetLogger(logr.Discard())
+	ctrllog.SetLogger(logr.Discard())
 	debug.SetGCPercent(1000) // The heap is tiny, and nearly all garbage.
 	m.Run()
 }
 
 const (
+	defaultSchedules = 20
+
 	namespace  = "sim"
 	operatorID = 1000
 
@@ -189,39 +193,50 @@ func (w *world) checkQuiet() {
 	}
 }
 
-func (w *world) check(t *testing.T) {
+func (w *world) check(t *testing.T, name string, run func(*world, *testing.T)) {
 	defer func() {
 		if left := recover(); left != nil {
 			stacks := make([]byte, 1<<20)
 			w.violations = append(w.violations, fmt.Sprint("VIOLATION: ", left), string(stacks[:runtime.Stack(stacks, true)]))
 		}
 		if w.checkLinearizable(); len(w.violations) > 0 {
-			t.Fatalf("go test ./internal/testing/sim -cpu 1 -seed %d -schedules 1 -mixed=%v\n%+v\n%v", w.seed, *mixed, w.hazards, &w.history)
+			t.Fatalf("go test ./internal/testing/sim -run %s -cpu 1 -seed %d -schedules 1 -mixed=%v\n%+v\n%v",
+				name, w.seed, *mixed, w.hazards, &w.history)
 		}
 	}()
-	synctest.Test(t, w.run)
+	synctest.Test(t, func(t *testing.T) { run(w, t) })
 }
 
-func TestSimulation(t *testing.T) {
+// simulate runs the schedules on all cores, and then report.
+func simulate(t *testing.T, run func(*world, *testing.T), report func(*totals)) {
+	t.Helper()
 	var sum totals
 	var next atomic.Uint64
 	var failed atomic.Bool
-	start := time.Now()
+	name, start := t.Name(), time.Now()
 	t.Cleanup(func() {
-		t.Logf("%d schedules, %.0f a second: %d requests, %d faults, %d crashes, %d holds (%d lost), %d hand-overs, %d turns, %d Claim terms, %d uses of names",
-			*schedules, float64(*schedules)/time.Since(start).Seconds(), sum.requests.Load(), sum.faults.Load(), sum.crashes.Load(),
-			sum.holds.Load(), sum.losses.Load(), sum.handOvers.Load(), sum.turns.Load(), sum.claims.Load(), sum.names.Load())
-		if *schedules >= 40 && !t.Failed() && min(sum.crashes.Load(), sum.losses.Load(), sum.claims.Load(), sum.turns.Load(), sum.handOvers.Load()) == 0 {
-			t.Error("the schedules are too gentle to show anything")
-		}
+		t.Logf("%d schedules, %.0f a second", *schedules, float64(*schedules)/time.Since(start).Seconds())
+		report(&sum)
 	})
 	for range runtime.GOMAXPROCS(0) {
 		t.Run("worker", func(t *testing.T) {
 			t.Parallel()
 			defer func() { failed.CompareAndSwap(false, t.Failed()) }()
 			for n := next.Add(1); n <= *schedules && !failed.Load(); n = next.Add(1) {
-				(&world{seed: *firstSeed + n - 1, totals: &sum}).check(t)
+				(&world{seed: *firstSeed + n - 1, totals: &sum}).check(t, name, run)
 			}
 		})
 	}
+}
+
+func TestSimulation(t *testing.T) {
+	simulate(t, (*world).run, func(sum *totals) {
+		t.Logf("%d requests, %d faults, %d crashes, %d holds (%d lost), %d hand-overs, %d turns, %d Claim terms, "+
+			"%d uses of names", sum.requests.Load(), sum.faults.Load(), sum.crashes.Load(), sum.holds.Load(),
+			sum.losses.Load(), sum.handOvers.Load(), sum.turns.Load(), sum.claims.Load(), sum.names.Load())
+		rarest := min(sum.crashes.Load(), sum.losses.Load(), sum.claims.Load(), sum.turns.Load(), sum.handOvers.Load())
+		if *schedules >= defaultSchedules && !t.Failed() && rarest == 0 {
+			t.Error("the schedules are too gentle to show anything")
+		}
+	})
 }

@@ -1,4 +1,4 @@
-package leaselock
+package names
 
 import (
 	"context"
@@ -8,6 +8,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/leaselock/leaselock/internal/errs"
 	"github.com/leaselock/leaselock/internal/record"
 	"github.com/leaselock/leaselock/internal/txn"
 )
@@ -18,8 +19,13 @@ import (
 // name is either locked by the same rename or has just been registered by it. So two renames in opposite
 // directions cannot each count on the name that the other deletes.
 type rename struct {
-	from, to registration
+	from, to Entry
 	owner    types.NamespacedName
+}
+
+// Rename moves owner from one name to another.
+func Rename(ctx context.Context, from, to Entry, owner types.NamespacedName) error {
+	return rename{from: from, to: to, owner: owner}.run(ctx)
 }
 
 func (r rename) run(ctx context.Context) error {
@@ -31,12 +37,12 @@ func (r rename) run(ctx context.Context) error {
 		}
 		return errors.Join(err, r.from.unlock(undo, old))
 	}
-	oldIsGone := apierrors.IsNotFound(lockErr) || errors.Is(lockErr, ErrNotHeld)
-	if lockErr != nil && !oldIsGone && !errors.Is(lockErr, ErrHeld) {
+	oldIsGone := apierrors.IsNotFound(lockErr) || errors.Is(lockErr, errs.ErrNotHeld)
+	if lockErr != nil && !oldIsGone && !errors.Is(lockErr, errs.ErrHeld) {
 		return lockErr
 	}
 
-	has, err := r.to.owner(ctx)
+	has, err := r.to.Owner(ctx)
 	switch replay := err == nil && has == r.owner; {
 	case replay && oldIsGone:
 		return nil
@@ -88,7 +94,7 @@ func (r rename) deleteOld(ctx context.Context, old txn.View) error {
 	if err != nil && facts.Unsure && !errors.Is(err, errLockEnded) {
 		// Refusing the rename could leave the owner with a name that it does not hold, whereas admitting it can
 		// at worst leave a spare name registered.
-		r.from.observer.SpareName(ctx, record.NameText(r.from.name), err)
+		r.from.Observer.SpareName(ctx, record.NameText(r.from.Name), err)
 		return nil
 	}
 	return err
@@ -98,7 +104,7 @@ func (r rename) deleteOld(ctx context.Context, old txn.View) error {
 func (r rename) takeBack(ctx context.Context, old txn.View, cause error) error {
 	locked, lockErr := r.to.lock(ctx, r.owner)
 	stood, err := r.from.tryUnlock(ctx, old)
-	if apierrors.IsNotFound(lockErr) || errors.Is(lockErr, ErrNotHeld) {
+	if apierrors.IsNotFound(lockErr) || errors.Is(lockErr, errs.ErrNotHeld) {
 		return errors.Join(cause, err) // The new name was never the owner's.
 	}
 	if lockErr != nil {
@@ -113,5 +119,5 @@ func (r rename) takeBack(ctx context.Context, old txn.View, cause error) error {
 }
 
 func (r rename) bothStand(err error) error {
-	return fmt.Errorf("%v may now have both this name and %.100q, so repeat the Rename or deregister one: %w", r.owner, r.to.name, err)
+	return fmt.Errorf("%v may now have both this name and %.100q, so repeat the Rename or deregister one: %w", r.owner, r.to.Name, err)
 }

@@ -1,0 +1,169 @@
+package acquire
+
+import (
+	"container/list"
+	"context"
+
+	"github.com/leaselock/leaselock/internal/observe"
+	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/txn"
+)
+
+// A Place is one caller's place in its Client's line, from its arrival until it has a Tenure or leaves.
+type Place struct {
+	req     *Request
+	forTurn bool // the caller is not there, and will come once the Lease is kept for it
+	arrival Arrival
+
+	// Lines.mu guards these.
+	hold      record.Hold // what it asks the server for
+	wake      func()      // called under the mutex when it comes to the front, and must not block
+	queued    *list.Element
+	cancelled bool
+	cautious  bool        // it waits for the Client's own shares, which the server no longer counts
+	inherited *txn.Result // how the request before its own ended; a release may have handed it the Lease
+}
+
+func newPlace(ctx context.Context, req *Request, forTurn bool) *Place {
+	p := &Place{req: req, forTurn: forTurn, arrival: Arrive()}
+	p.hold = p.terms().newHold(ctx)
+	return p
+}
+
+func (p *Place) terms() Terms {
+	if p.forTurn {
+		return p.req.forTurn()
+	}
+	return p.req.Terms
+}
+
+func (p *Place) with(change func(*line)) { p.req.Lines.with(p.req.Lease.Key, change) }
+
+func (p *Place) asBlocker() record.Blocker {
+	return record.Holding{Kind: p.hold.Kind, Holder: p.hold.Holder, Reason: p.hold.Reason}.Blocking(0)
+}
+
+// Acquire waits until it has a Tenure, which the caller must Exit. holding gives the keys that the caller holds
+// already, for the log of a long wait.
+func (r *Request) Acquire(ctx context.Context, holding func(context.Context) []string) (*Tenure, error) {
+	if ctx.Err() != nil {
+		return nil, txn.Interrupted(ctx, nil)
+	}
+	p := newPlace(ctx, r, false)
+	atFront := make(chan struct{}, 1)
+	p.wake = func() { atFront <- struct{}{} }
+	p.with(func(l *line) { l.insert(p) })
+	defer p.logLongWait(ctx, holding)()
+	if err := p.awaitFront(ctx, atFront); err != nil {
+		return nil, err
+	}
+	return p.contend(ctx)
+}
+
+// Enqueue takes a Place for a caller who does not stay. The Place has a goroutine only once it is at the front.
+// Unless Cancel succeeds, done is called from there, with an error or with a turn: a Tenure that nobody is inside.
+//
+// seen is the Lease as the caller has just read it, if it has.
+func (r *Request) Enqueue(ctx context.Context, arrival Arrival, seen txn.View, done func(*Tenure, error)) *Place {
+	p := newPlace(ctx, r, true)
+	p.arrival = arrival
+	p.wake = func() {
+		go func() {
+			stopLogging := p.logLongWait(ctx, func(context.Context) []string { return []string{} })
+			t, err := p.contend(ctx)
+			stopLogging()
+			done(t, err)
+		}()
+	}
+	p.with(func(l *line) {
+		if !l.hasWaiters() && len(l.inside) == 0 {
+			p.inherited = &txn.Result{View: seen}
+		}
+		l.insert(p)
+	})
+	return p
+}
+
+// Cancel leaves the line, unless p has come to the front already. Then it reports false, and p leaves once its
+// context has ended. It may be called more than once.
+func (p *Place) Cancel() (cancelled bool) {
+	p.with(func(l *line) {
+		if p.queued != nil && !p.cautious {
+			l.remove(p)
+			p.cancelled = true
+		}
+		cancelled = p.cancelled
+	})
+	return cancelled
+}
+
+func (p *Place) logLongWait(ctx context.Context, holding func(context.Context) []string) (stop func()) {
+	lines, key := p.req.Lines, p.req.Lease.Key
+	return p.req.Observer.LongWait(ctx, p.terms().TTL, func() observe.Wait {
+		blocker, _ := lines.Blocker(key)
+		return observe.Wait{Blocker: blocker, SameClient: lines.has(key, blocker.Holder), Holding: holding(ctx)}
+	})
+}
+
+// awaitFront returns an error only once p has left the line, or has been left to a goroutine that will.
+func (p *Place) awaitFront(ctx context.Context, atFront <-chan struct{}) error {
+	select {
+	case <-atFront:
+		return nil
+	case <-ctx.Done():
+	}
+	err := txn.Interrupted(ctx, p.req.Refusal())
+	p.with(func(*line) { p.cautious = false })
+	if p.Cancel() {
+		return err
+	}
+	// It may be getting the Lease this moment, and must then pass that on.
+	_ = p.req.Lines.Background(lingerTime+withdrawTime, func() error {
+		<-atFront
+		_, _ = p.contend(ctx)
+		return nil
+	})
+	return err
+}
+
+// contend gets the Lease for the Place at the front. If it fails, the Place has left the line.
+func (p *Place) contend(ctx context.Context) (*Tenure, error) {
+	for {
+		c := newContender(ctx, p)
+		g, err := c.wait(ctx)
+		if err == nil {
+			if t := p.settle(ctx, g, nil); t != nil {
+				return t, nil
+			}
+		}
+		c.withdraw(ctx)
+		if err != nil {
+			p.leave(txn.View{})
+			return nil, err
+		}
+		// The server has let it in beside a share of this Client that is lost, but not yet released.
+		atFront := make(chan struct{}, 1)
+		p.with(func(l *line) {
+			p.hold = p.terms().newHold(ctx)
+			p.wake = func() { atFront <- struct{}{} }
+			p.cautious, p.inherited = true, nil
+			l.front, p.queued = nil, l.waiting.PushFront(p)
+		})
+		if err := p.awaitFront(ctx, atFront); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// leave gives up the front. The next in line starts from seen, the Lease as p has just read it.
+func (p *Place) leave(seen txn.View) {
+	p.with(func(l *line) {
+		if l.front != p {
+			return
+		}
+		l.front = nil
+		if next := l.first(); next != nil && len(l.inside) == 0 {
+			next.inherited = &txn.Result{View: seen}
+		}
+	})
+}
