@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/leaselock/leaselock/internal/acquire"
 	"github.com/leaselock/leaselock/internal/hold"
@@ -106,22 +107,54 @@ func askWaitlist(ctx context.Context, locks []*Lock, wait bool) *waitlist.Ask {
 	return visit.Ask(waitlist.Try, wants...)
 }
 
+// undoTime is how long a call that is out of time waits for the holds that it gives back.
+const undoTime = 300 * time.Millisecond
+
 // fail ends a call that could not get l. It gives back the holds that the call has entered.
 func (by *call) fail(ctx context.Context, l *Lock, entered []entry, err error) error {
-	var undone []error
-	for _, e := range slices.Backward(entered) {
-		if !e.borrowed {
-			undone = append(undone, wrapOn("release", e.lock.key, e.counter.exit(ctx, false)))
-		}
-	}
-	if errors.Is(err, ErrHeld) {
+	refused := !by.wait && errors.Is(err, ErrHeld)
+	undoErr := undo(ctx, entered, refused)
+	if refused {
 		err = by.ask.Refused(ctx, l.request.ID(), by.seen, err, retryAfter(err))
 	}
 	err = wrapOn("acquire", l.key, err)
-	if undoErr := errors.Join(undone...); undoErr != nil {
+	if undoErr != nil {
 		return errors.Join(err, undoErr)
 	}
 	return err
+}
+
+// undo counts down on each hold, all at once. After a refusal it waits for that while ctx lasts. Any other
+// failure has used up the call's time, so releases that are slow go on without the caller.
+func undo(ctx context.Context, entered []entry, refused bool) (failures error) {
+	entered = slices.DeleteFunc(entered, func(e entry) bool { return e.borrowed })
+	if len(entered) == 0 {
+		return nil
+	}
+	results := make(chan error, len(entered))
+	for _, e := range entered {
+		_ = e.lock.request.Lines.Background(0, func() error {
+			err := wrapOn("release", e.lock.key, e.counter.exit(ctx, false))
+			results <- err
+			return err
+		})
+	}
+	outOfTime, timeUp := ctx.Done(), (<-chan time.Time)(nil)
+	if !refused {
+		outOfTime, timeUp = nil, time.After(undoTime)
+	}
+	for left := len(entered); left > 0; {
+		select {
+		case err := <-results:
+			failures = errors.Join(failures, err)
+			left--
+		case <-outOfTime:
+			outOfTime, timeUp = nil, time.After(undoTime)
+		case <-timeUp:
+			return failures
+		}
+	}
+	return failures
 }
 
 // sameLease returns the hold that another Client has just taken on l's Lease, if there is one. Two Clients may

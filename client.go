@@ -86,6 +86,8 @@ func newClient(s *store.Store, opts []Option) (*Client, error) {
 	if err != nil {
 		return nil, failure("new client", err)
 	}
+	// A panic is raised again in the caller's goroutine, with the same value but not the same stack.
+	s.OnPanic = func(p *store.Panic) { defaults.logger.Error(p, "The Kubernetes client panicked") }
 	c := &Client{store: s, defaults: defaults, memory: txn.NewMemory()}
 	if defaults.registerer != nil {
 		if c.metrics, err = observe.Register(defaults.registerer); err != nil {

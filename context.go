@@ -32,7 +32,8 @@ func Depth(ctx context.Context) int {
 // Abandoned returns whose hold had expired when the hold that ctx entered last took over from it. That holder
 // may have left its work half done. It is false after a clean release. After [All] it looks at each Lock.
 //
-// Only the first successor is told, so one that fails to repair the work should record that itself.
+// The first code that runs inside the lock is told, in whichever process that is. Once it has released, nobody
+// else is, so code that fails to repair the work should record that itself.
 func Abandoned(ctx context.Context) (holder string, ok bool) {
 	holder = hold.Abandoned(ctx)
 	return holder, holder != ""

@@ -2,10 +2,12 @@ package leaselock
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"iter"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
@@ -71,6 +73,10 @@ func (c *Client) walk(ctx context.Context, namespace string, selector labels.Sel
 	}
 	for {
 		page, err := txn.List(ctx, c.store, namespace, opts)
+		if fresh := freshContinue(err); fresh != "" && fresh != opts.Continue {
+			opts.Continue = fresh
+			continue
+		}
 		if err != nil {
 			return err
 		}
@@ -85,4 +91,13 @@ func (c *Client) walk(ctx context.Context, namespace string, selector labels.Sel
 			return nil
 		}
 	}
+}
+
+// freshContinue returns the token with which the server offers to go on after a List's own has expired, or "".
+// The later pages are then from a later moment, which is harmless: each Lease is judged by itself.
+func freshContinue(err error) string {
+	if status := apierrors.APIStatus(nil); apierrors.IsResourceExpired(err) && errors.As(err, &status) {
+		return status.Status().Continue
+	}
+	return ""
 }

@@ -119,7 +119,8 @@ func (c *Client) newLock(at site, key types.NamespacedName, limit int, opts []Op
 //
 // If ctx already carries a hold on this key from the same Client, Acquire renews it and counts up. If the
 // renewal fails the count is unchanged, and a lost hold gives ErrLost. Any other context contends. An exclusive
-// hold may be entered as a share. The reverse would wait for itself, and fails with [ErrInvalid].
+// hold may be entered as a share. The reverse would wait for itself, and fails with [ErrInvalid]. Re-entry keeps
+// the limit and the slot of the hold, so a read lock that is entered as a semaphore does not obey that one's limit.
 //
 // On failure Acquire returns ctx itself. Errors that will not pass, such as Forbidden, come at once. If the
 // wait ends, the error wraps the context's, and the last [*HeldError] or API error; Acquire may then take
@@ -166,7 +167,7 @@ func (l *Lock) Token(ctx context.Context) (int64, bool) {
 }
 
 // Slot returns the slot of the share that ctx carries on this Lock's key. No other live share has that slot,
-// and it is below the share's limit. Slot returns false if ctx carries no hold there, or an exclusive one.
+// and it is below the limit of the Lock that took the share. Slot returns false if ctx carries no hold there, or an exclusive one.
 func (l *Lock) Slot(ctx context.Context) (int, bool) {
 	if h := l.inUse(ctx); h != nil {
 		return h.Slot()

@@ -39,6 +39,7 @@ var works = []struct {
 	{"goroutines", "100 goroutines on one Client", goroutines},
 	{"reentry", "Re-entry", reentry},
 	{"shares", "Uncontended permits and reads", shares},
+	{"readers", "Many readers enter at once", readers},
 	{"permits", "16 in a loop on 4 permits, holding for 200 ms", permits},
 	{"sixtyfour", "64 shares held for a minute", manyShares},
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -122,4 +123,82 @@ func countStored(n *atomic.Int32) testenv.Hook {
 		}
 		return resp, err
 	}
+}
+
+// readers counts the writes that many readers need to get in.
+func readers(ctx context.Context, r *rig) error {
+	queued, err := queuedReaders(ctx, r, 20)
+	if err != nil {
+		return err
+	}
+	atMost("writes for 20 queued readers of 20 Clients", float64(queued), 30)
+	tried, err := tryingReaders(ctx, r, 48)
+	if err == nil {
+		atMost("writes for 48 tries in one Client", float64(tried), 60)
+	}
+	return err
+}
+
+func queuedReaders(ctx context.Context, r *rig, n int) (writes int, _ error) {
+	defer r.hangUp()
+	key := r.newKey()
+	writer, err := r.newClient()
+	if err == nil {
+		_, err = writer.Claim(ctx, key, "writer", leaselock.WithoutExpiry())
+	}
+	var group errgroup.Group
+	var inside sync.WaitGroup
+	leave := make(chan struct{})
+	for i := 0; i < n && err == nil; i++ {
+		var c contender
+		if c, err = readLock.join(ctx, r, key, fmt.Sprint("node-", i)); err == nil {
+			inside.Add(1)
+			group.Go(func() error {
+				return c(ctx, func() {
+					inside.Done()
+					<-leave
+				})
+			})
+		}
+	}
+	if err != nil {
+		return 0, err
+	}
+	time.Sleep(time.Second)
+	before := r.tap.Writes()
+	if err := writer.Unclaim(ctx, key, "writer"); err != nil {
+		return 0, err
+	}
+	inside.Wait()
+	writes = r.tap.Writes() - before - 1
+	close(leave)
+	return writes, group.Wait()
+}
+
+func tryingReaders(ctx context.Context, r *rig, n int) (writes int, _ error) {
+	defer r.hangUp()
+	c, err := r.newClient()
+	if err != nil {
+		return 0, err
+	}
+	l, err := c.NewReadLock(r.newKey())
+	if err != nil {
+		return 0, err
+	}
+	var group errgroup.Group
+	holds, before := make([]context.Context, n), r.tap.Writes()
+	for i := range holds {
+		group.Go(func() (err error) {
+			holds[i], err = l.TryAcquire(ctx)
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return 0, err
+	}
+	writes = r.tap.Writes() - before
+	for _, held := range holds {
+		err = errors.Join(err, l.Release(held))
+	}
+	return writes, err
 }

@@ -17,3 +17,6 @@ func (ls *Lines) Background(patience time.Duration, work func() error) error {
 		return nil
 	}
 }
+
+// later runs work in the background after d.
+func (ls *Lines) later(d time.Duration, work func() error) { time.AfterFunc(d, func() { _ = work() }) }

@@ -9,6 +9,7 @@ import (
 	"github.com/leaselock/leaselock/internal/chance"
 	"github.com/leaselock/leaselock/internal/queue"
 	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/store"
 	"github.com/leaselock/leaselock/internal/txn"
 )
 
@@ -16,14 +17,13 @@ const (
 	// lingerTime is how long a write in flight is heard out after the caller has given up. Its reply
 	// tells whether there is anything to take back.
 	lingerTime = 200 * time.Millisecond
-	// withdrawTime is how long the caller waits for that to be taken back.
-	withdrawTime = 500 * time.Millisecond
-	// slowWithdrawTime is how long it goes on without the caller. What is left after that expires by itself.
-	slowWithdrawTime = 5 * time.Second
 )
 
 // errKeptOut is a decision's answer when the caller must wait.
 var errKeptOut = errors.New("kept out")
+
+// errGrantEnded means that a grant was gone by the time that its reply had been confirmed.
+var errGrantEnded = errors.New("the grant had ended when its reply came: raise the TTL if the server is often so slow")
 
 // A Grant is a hold that the server has given.
 type Grant struct {
@@ -58,6 +58,9 @@ func newContender(ctx context.Context, p *Place) *contender {
 	}
 	if res := p.inherited; res != nil && (res.Source != txn.Unread || res.Unsure) {
 		c.view, c.unsure = res.View, res.Unsure
+		if res.Source == txn.Remembered {
+			c.view = p.req.Lease.Newest(res.View)
+		}
 	}
 	return c
 }
@@ -67,55 +70,76 @@ func (c *contender) refusal() error { return c.req.Refuse(c.req.Lease.Key, *c.bl
 // try asks once, and is refused if decide says to wait.
 func (c *contender) try(ctx context.Context, decide rule) (Grant, error) {
 	policy := txn.Brief()
-	policy.Timeout = txn.TimeoutWithin(c.hold.Validity())
+	policy.Timeout = max(txn.TimeoutWithin(c.hold.Validity())-c.place.delay, time.Second)
 	err := c.run(ctx, policy, func(v txn.View, _ txn.Facts) (queue.Step, error) { return decide(v.Reading) })
 	if errors.Is(err, errKeptOut) {
 		err = c.refusal()
 	}
-	return c.finish(ctx, policy, err)
+	if err == nil {
+		err = c.confirm(ctx, policy)
+	}
+	return c.finish(ctx, err)
 }
 
 // wait goes on until it has a Grant, meets an error that will last, or ctx ends.
 func (c *contender) wait(ctx context.Context) (Grant, error) {
-	policy := txn.Policy{Timeout: txn.TimeoutWithin(c.hold.Validity()), Stagger: true}
-	if c.view.Source == txn.Written && c.view.Grants(c.hold) {
-		return c.finish(ctx, policy, nil) // The goroutine before it has handed over.
-	}
+	policy := txn.Policy{Timeout: txn.TimeoutWithin(c.hold.Validity())}
 	news := listener{lease: c.req.Lease, chance: c.chance}
 	defer news.stop()
 	unreachable := c.req.Observer.Unreachable(ctx)
 	for ctx.Err() == nil {
-		if validFrom, ok := c.waiter.Handed(c.req.Lease.AtPresent(c.view).Reading); ok && !c.unsure {
-			c.view.Sent = validFrom
-			return c.finish(ctx, policy, nil)
+		granted, err := c.advance(ctx, policy)
+		if granted {
+			err = c.confirm(ctx, policy)
 		}
-		err := c.run(ctx, policy, c.decideInLine)
 		switch _, holds := c.view.Find(c.hold); {
-		case err == nil && c.step.Action == queue.Take:
-			return c.finish(ctx, policy, nil)
-		case err == nil && c.step.Action == queue.Join:
-			c.waiter = c.waiter.Joined(c.view.Record, c.view.Sent)
-			c.req.Lines.slot.Store(int32(c.waiter.Slot) + 1) //nolint:gosec // A slot is under 32.
+		case err == nil && granted:
+			return c.finish(ctx, nil)
+		case err == nil, errors.Is(err, errGrantEnded):
 		case errors.Is(err, errKeptOut) && holds && !c.view.Terminating: // A read has shown a hand-over.
 		case errors.Is(err, errKeptOut):
-			if c.view, err = news.await(ctx, c.view, c.waiter, c.step); err != nil {
+			c.view, err = news.await(ctx, c.view, c.waiter, c.step)
+			if err != nil {
 				return Grant{}, err
 			}
 		case ctx.Err() != nil && errors.Is(err, ctx.Err()):
 		case txn.Transient(err):
 			unreachable(err)
-			txn.Sleep(ctx, c.chance.Jitter(min(policy.Timeout/4, time.Second)))
+			txn.Sleep(ctx, c.chance.Jitter(min(policy.Timeout/4, time.Second))+store.RetryAfter(err))
 			c.view = c.view.Stale()
 		default:
 			return Grant{}, err
 		}
 	}
-	return c.finish(ctx, policy, ctx.Err())
+	return c.finish(ctx, ctx.Err())
 }
 
-func (c *contender) decideInLine(v txn.View, facts txn.Facts) (step queue.Step, err error) {
-	c.waiter, step, err = c.waiter.Next(v.Reading, queue.Load{Races: facts.Races, ReadTook: facts.ReadTook}, c.chance.Int())
-	return step, err
+// advance finds that the Lease has been handed over, or else takes it or joins the queue, if it is time to.
+func (c *contender) advance(ctx context.Context, policy txn.Policy) (granted bool, _ error) {
+	if c.view.Source == txn.Written && c.step.Action != queue.Join && c.view.Grants(c.hold) {
+		return true, nil // The goroutine before it has handed over.
+	}
+	if validFrom, ok := c.waiter.Handed(c.req.Lease.AtPresent(c.view).Reading); ok && !c.unsure {
+		c.view.Sent = validFrom
+		return true, nil
+	}
+	var joinSent time.Time
+	err := c.run(ctx, policy, func(v txn.View, facts txn.Facts) (step queue.Step, err error) {
+		load := queue.Load{Races: facts.Races, ReadTook: facts.ReadTook}
+		c.waiter, step, err = c.waiter.Next(v.Reading, load, c.chance.Int())
+		if step.Action == queue.Join {
+			joinSent = time.Now()
+		}
+		return step, err
+	})
+	if c.unsure && !joinSent.IsZero() {
+		c.sweepAfter(ctx, joinSent)
+	}
+	if err == nil && c.step.Action == queue.Join {
+		c.waiter = c.waiter.Joined(c.view.Record, c.view.Sent)
+		c.req.Lines.slot.Store(int32(c.waiter.Slot) + 1) //nolint:gosec // A slot is under 32.
+	}
+	return err == nil && c.step.Action == queue.Take, err
 }
 
 // run is one txn.Run. It returns errKeptOut if decide says to wait.
@@ -150,17 +174,22 @@ func (c *contender) run(ctx context.Context, policy txn.Policy, decide func(txn.
 	return err
 }
 
-// finish turns the end of an attempt into its result.
-func (c *contender) finish(ctx context.Context, policy txn.Policy, err error) (Grant, error) {
+// confirm renews a grant before the caller enters, if a slow reply has used up much of its time.
+func (c *contender) confirm(ctx context.Context, policy txn.Policy) error {
 	validity := c.hold.Validity()
-	if err == nil && ctx.Err() == nil && time.Since(c.view.Sent) >= validity/2 {
-		// A slow reply has used up much of the hold's time. Renew before the caller enters.
-		c.waiter, c.unsure = queue.Waiter{Hold: c.hold}, true
-		err = c.run(ctx, policy, func(txn.View, txn.Facts) (queue.Step, error) { return queue.Step{}, errTooSlow })
-		if errors.Is(err, errTooSlow) || err == nil && time.Since(c.view.Sent) >= validity {
-			err = fmt.Errorf("%w than a TTL of %v allows: raise it", errTooSlow, c.hold.TTL)
-		}
+	if ctx.Err() != nil || time.Since(c.view.Sent) < validity/2 {
+		return nil
 	}
+	c.unsure = true
+	err := c.run(ctx, policy, func(txn.View, txn.Facts) (queue.Step, error) { return queue.Step{}, errGrantEnded })
+	if err == nil && time.Since(c.view.Sent) >= validity {
+		return fmt.Errorf("the server takes longer to answer than a TTL of %v allows: raise it", c.hold.TTL)
+	}
+	return err
+}
+
+// finish turns the end of an attempt into its result.
+func (c *contender) finish(ctx context.Context, err error) (Grant, error) {
 	if ctx.Err() != nil && (err == nil || errors.Is(err, ctx.Err())) {
 		err = txn.Interrupted(ctx, c.obstacle())
 	}
@@ -169,8 +198,6 @@ func (c *contender) finish(ctx context.Context, policy txn.Policy, err error) (G
 	}
 	return Grant{View: c.view, Displaced: c.displaced}, nil
 }
-
-var errTooSlow = errors.New("the server takes longer to answer")
 
 // obstacle returns what last kept the contender out, if anything has.
 func (c *contender) obstacle() error {
@@ -181,42 +208,4 @@ func (c *contender) obstacle() error {
 		return c.refusal()
 	}
 	return fmt.Errorf("%w, and then: %w", c.refusal(), c.fault)
-}
-
-// withdraw takes back whatever a failed attempt may have written, and passes on a Lease that it was handed.
-// It is a courtesy: nothing renews what is left.
-func (c *contender) withdraw(ctx context.Context) {
-	hold, lease, from := c.hold, c.req.Lease, c.view.Hint()
-	switch _, holds := from.Find(hold); {
-	case holds:
-	case c.unsure:
-		from = from.Stale()
-	case !c.waiter.MayBeQueued():
-		return
-	}
-	limit := slowWithdrawTime
-	if from.UID == "" {
-		limit = withdrawTime // On a fake, a goroutine that is left would fail the caller's synctest bubble.
-	}
-	_ = c.req.Lines.Background(withdrawTime, func() error {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)
-		defer cancel()
-		res, err := lease.Run(ctx, txn.Policy{Timeout: limit}, from, func(v txn.View, _ txn.Facts) (*record.Write, error) {
-			if own, holds := v.Find(hold); holds {
-				return queue.Release(v.Reading, own, nil), nil
-			}
-			q := v.Queue()
-			if _, queued := q.Find(hold.Holder); queued && q.Open() {
-				return q.Leave(hold.Holder), nil
-			}
-			return nil, nil
-		})
-		if err != nil || c.unsure {
-			lease.Memory.Orphan(hold.Holder)
-		}
-		if err == nil && res.Source == txn.Written && c.req.DeleteOnRelease {
-			_ = lease.DeleteIfUnused(ctx, res.View) // Prune can do it later.
-		}
-		return err
-	})
 }

@@ -7,10 +7,12 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/sync/semaphore"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/leaselock/leaselock/internal/record"
 	"github.com/leaselock/leaselock/internal/testhook"
+	"github.com/leaselock/leaselock/internal/txn"
 )
 
 // Lines orders one Client's callers, key by key. Only the one at the front of a line waits at the server.
@@ -32,6 +34,11 @@ type line struct {
 	front   *Place          // the one that contends, if any
 	inside  []*Tenure       // granted and not yet released, even if lost
 	blocker *record.Blocker // what last kept the front out
+
+	// Shares that only try go to the server one at a time, since each admission would fail the others' writes.
+	tries  int
+	trying *semaphore.Weighted
+	tried  *txn.Result // the Lease as the last of them left it, which may be too large for the Client's memory
 }
 
 // with changes key's line, and then lets the next in line go if it can.
@@ -48,7 +55,10 @@ func (ls *Lines) with(key types.NamespacedName, change func(*line)) {
 	}
 	change(l)
 	l.advance()
-	if !l.hasWaiters() && len(l.inside) == 0 {
+	if l.tries == 0 {
+		l.tried = nil
+	}
+	if !l.hasWaiters() && len(l.inside) == 0 && l.tries == 0 {
 		delete(ls.byKey, key)
 	}
 	if len(ls.byKey) == 0 {
@@ -153,10 +163,11 @@ func (r *Request) Refusal() error {
 	return r.Refuse(r.Lease.Key, b)
 }
 
-// has reports whether holder is one of the Client's own, and has not released yet.
-func (ls *Lines) has(key types.NamespacedName, holder string) (inside bool) {
+// uses reports whether holder is one of the Client's own, and still contends for key or has it.
+func (ls *Lines) uses(key types.NamespacedName, holder string) (used bool) {
 	ls.with(key, func(l *line) {
-		inside = slices.ContainsFunc(l.inside, func(t *Tenure) bool { return t.hold.Holder == holder })
+		used = l.front != nil && l.front.hold.Holder == holder ||
+			slices.ContainsFunc(l.inside, func(t *Tenure) bool { return t.hold.Holder == holder })
 	})
-	return inside
+	return used
 }

@@ -3,6 +3,7 @@ package acquire
 import (
 	"container/list"
 	"context"
+	"time"
 
 	"github.com/leaselock/leaselock/internal/observe"
 	"github.com/leaselock/leaselock/internal/record"
@@ -14,6 +15,7 @@ type Place struct {
 	req     *Request
 	forTurn bool // the caller is not there, and will come once the Lease is kept for it
 	arrival Arrival
+	delay   time.Duration // how long a try has waited for the Client's other tries
 
 	// Lines.mu guards these.
 	hold      record.Hold // what it asks the server for
@@ -101,7 +103,7 @@ func (p *Place) logLongWait(ctx context.Context, holding func(context.Context) [
 	lines, key := p.req.Lines, p.req.Lease.Key
 	return p.req.Observer.LongWait(ctx, p.terms().TTL, func() observe.Wait {
 		blocker, _ := lines.Blocker(key)
-		return observe.Wait{Blocker: blocker, SameClient: lines.has(key, blocker.Holder), Holding: holding(ctx)}
+		return observe.Wait{Blocker: blocker, SameClient: lines.uses(key, blocker.Holder), Holding: holding(ctx)}
 	})
 }
 

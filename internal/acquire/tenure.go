@@ -1,6 +1,7 @@
 package acquire
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -22,6 +23,7 @@ type Tenure struct {
 
 	// Only whoever has taken the Tenure uses these.
 	abandoned  string // whose expired hold it took over from, until code has been told
+	told       string // what abandoned was, once code has been told
 	tokenSpent bool   // so the next hold needs a grant of its own
 
 	state state // Lines.mu guards it
@@ -46,10 +48,13 @@ func (p *Place) settle(ctx context.Context, g Grant, replaced *Tenure) *Tenure {
 	if p.forTurn {
 		t.state = offered
 	}
-	if len(g.Displaced) > 0 {
+	switch {
+	case len(g.Displaced) > 0:
 		t.abandoned = g.Displaced[0].Name()
-	} else if replaced != nil {
-		t.abandoned = replaced.abandoned
+	case replaced != nil:
+		t.abandoned, t.told = replaced.abandoned, replaced.told
+	default:
+		t.abandoned = g.Abandoned()
 	}
 	if tracker := p.req.Lines.Tracker; tracker != nil {
 		t.untrack = tracker.Track(p.req.Lease.Key, t)
@@ -94,6 +99,7 @@ func (t *Tenure) Window() time.Duration { return t.hold.Margin() }
 
 // Used records that code has run inside.
 func (t *Tenure) Used() {
+	t.told = cmp.Or(t.abandoned, t.told)
 	t.abandoned = ""
 	t.tokenSpent = true
 }
@@ -177,7 +183,7 @@ func (t *Tenure) Exit(ctx context.Context) error {
 	)
 	t.with(func(l *line) {
 		t.state = leaving
-		end.OthersWait = l.hasWaiters()
+		end.OthersWait, end.Told = l.hasWaiters(), t.told
 		if t.terms.Limit != record.Exclusive {
 			l.drop(t) // The front may be granted this permit before the reply to its release is back.
 		} else if first := l.first(); first != nil && l.front == nil && first.hold.Limit == record.Exclusive {

@@ -3,6 +3,9 @@ package acquire
 import (
 	"context"
 	"errors"
+	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/leaselock/leaselock/internal/errs"
 	"github.com/leaselock/leaselock/internal/queue"
@@ -17,6 +20,13 @@ func (r *Request) Try(ctx context.Context, inTurn bool) (*Tenure, txn.View, erro
 		return nil, txn.View{}, txn.Interrupted(ctx, nil)
 	}
 	p := newPlace(ctx, r, false)
+	if r.Limit != record.Exclusive && !inTurn {
+		done, err := p.awaitOtherTries(ctx)
+		if err != nil {
+			return nil, txn.View{}, err
+		}
+		defer done()
+	}
 	if !p.mayTry(inTurn) {
 		return nil, txn.View{}, r.Refusal()
 	}
@@ -25,8 +35,37 @@ func (r *Request) Try(ctx context.Context, inTurn bool) (*Tenure, txn.View, erro
 	})
 	if err != nil {
 		p.leave(seen)
+	} else if r.Limit != record.Exclusive {
+		tried := &txn.Result{View: t.Last().Hint()}
+		p.with(func(l *line) { l.tried = tried })
 	}
 	return t, seen, err
+}
+
+// awaitOtherTries returns once p is the Client's only share that tries for the key. That wait counts towards the
+// time limit of a call that does not wait.
+func (p *Place) awaitOtherTries(ctx context.Context) (done func(), _ error) {
+	var trying *semaphore.Weighted
+	p.with(func(l *line) {
+		if l.trying == nil {
+			l.trying = semaphore.NewWeighted(1)
+		}
+		l.tries++
+		trying = l.trying
+	})
+	leave := func() { p.with(func(l *line) { l.tries-- }) }
+	limited, cancel := context.WithTimeout(ctx, txn.TimeoutWithin(p.hold.Validity()))
+	defer cancel()
+	began := time.Now()
+	if trying.Acquire(limited, 1) != nil {
+		leave()
+		return nil, txn.Interrupted(limited, errors.New("the server has not answered this Client's earlier tries"))
+	}
+	p.delay = time.Since(began)
+	return func() {
+		trying.Release(1)
+		leave()
+	}, nil
 }
 
 // mayTry reports whether the Client's own line lets p go to the server now.
@@ -35,8 +74,9 @@ func (p *Place) mayTry(inTurn bool) (may bool) {
 		switch {
 		case !l.admits(p.hold.Limit, nil):
 		case p.hold.Limit != record.Exclusive && !inTurn:
-			// Shares need not take turns at the front: the server sorts out who gets the permits.
+			// It does not need the front: the Lease's queue says whether it may go ahead of the waiters.
 			may = l.front == nil || l.front.hold.Limit != record.Exclusive
+			p.inherited = l.tried
 		case !l.hasWaiters():
 			may, l.front = true, p
 		}

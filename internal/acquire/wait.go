@@ -87,7 +87,7 @@ func (l *listener) listen(ctx context.Context, v txn.View, w queue.Waiter, step 
 	if l.feed == nil {
 		var selector string
 		l.replayed = v.Source == txn.Written && !v.Fake()
-		if l.awake = w.Awake(v.Record, step); widen || !l.replayed {
+		if l.awake = w.Awake(step); widen || !l.replayed {
 			l.awake = nil
 		}
 		if l.awake != nil {

@@ -142,7 +142,7 @@ func (c *claimer) admit(ctx context.Context, v txn.View) (queue.Step, error) {
 	if len(gone) > 0 && (othersWait || len(v.Queue().Entries) > 0) {
 		// The room that this makes is for the first in line.
 		c.inTurn, c.evicted = true, &gone[0]
-		return queue.Step{Write: r.Evict(gone[0], r.Now)}, nil
+		return queue.Step{Write: r.Abandoning(r.Evict(gone[0], r.Now), gone[0])}, nil
 	}
 	step, err := queue.TakeTurn(r, c.hold)
 	if step.Action == queue.Take {

@@ -17,6 +17,7 @@ import (
 )
 
 const (
+	maxQuoted = 450
 	// maxLogPause is the longest time between two log lines about one wait.
 	maxLogPause = 10 * time.Minute
 	// firstUnreachablePause is the time from the first log line about a server out of reach to the second.
@@ -50,6 +51,15 @@ func (o Observer) event(lease record.Record, reason, action, note string) {
 	}, nil, corev1.EventTypeWarning, reason, action, "%s", note)
 }
 
+// quote returns the start of a name, quoted. Two of them fit in the 1 KiB of an Event's note, however they are escaped.
+func quote(name string) string {
+	for runes := 100; ; runes /= 2 {
+		if quoted := fmt.Sprintf("%.*q", runes, name); len(quoted) <= maxQuoted {
+			return quoted
+		}
+	}
+}
+
 // Asked counts a call that asked for a Lock or a Claim.
 func (o Observer) Asked(kind record.Kind, outcome Outcome) { o.Metrics.asked(kind, outcome) }
 
@@ -77,7 +87,7 @@ func (o Observer) RenewalFailed(ctx context.Context, err error) {
 // Lost reports that the hold which began with grant has ended before its release.
 func (o Observer) Lost(ctx context.Context, grant record.Record, holder string, reason Loss, err error) {
 	o.Metrics.lost(reason)
-	o.event(grant, "LockLost", "Renew", fmt.Sprintf("%.100q lost its hold (%s), so its work may be half done", holder, reason))
+	o.event(grant, "LockLost", "Renew", fmt.Sprintf("%s lost its hold (%s), so its work may be half done", quote(holder), reason))
 	o.log(ctx).Error(err, "Lost a lock", "token", grant.Token())
 }
 
@@ -86,7 +96,7 @@ func (o Observer) TookOver(ctx context.Context, grant record.Record, holder stri
 	if len(dead) == 0 {
 		return
 	}
-	note := fmt.Sprintf("%.100q took over from %.100q, which never released", holder, dead[0].Name())
+	note := fmt.Sprintf("%s took over from %s, which never released", quote(holder), quote(dead[0].Name()))
 	if len(dead) > 1 {
 		note += fmt.Sprintf(", and from %d more", len(dead)-1)
 	}
@@ -96,7 +106,7 @@ func (o Observer) TookOver(ctx context.Context, grant record.Record, holder stri
 
 // Forced reports that ForceRelease has ended a hold.
 func (o Observer) Forced(lease record.Record, by string, ended record.Holding) {
-	o.event(lease, "ForceReleased", "Release", fmt.Sprintf("%.100q ended the hold of %.100q by force", by, ended.Name()))
+	o.event(lease, "ForceReleased", "Release", fmt.Sprintf("%s ended the hold of %s by force", quote(by), quote(ended.Name())))
 }
 
 // ReleaseWithoutHold reports a bug in the caller, whose deferred call would drop the error.
@@ -111,7 +121,7 @@ func (o Observer) KeptTooLong(ctx context.Context, request string) {
 
 // Evicted reports that a Claim has ended a hold whose holder is gone, and left the Lease to the first in line.
 func (o Observer) Evicted(lease record.Record, by string, ended record.Holding) {
-	note := fmt.Sprintf("%.100q ended the hold of %.100q, which is gone", by, ended.Name())
+	note := fmt.Sprintf("%s ended the hold of %s, which is gone", quote(by), quote(ended.Name()))
 	o.event(lease, "TakenOver", "Release", note)
 }
 

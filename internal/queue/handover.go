@@ -26,7 +26,7 @@ func Release(r record.Reading, own record.Holding, local *record.Hold) *record.W
 	switch {
 	case i < 0 && local != nil:
 		return q.HandOverLocally(*local, r.Now)
-	case i >= 0 && q.Entries[i].AcceptsHandOver() && r.Now.Stamp.Sub(q.Entries[i].Written).Abs() < HandOverAge:
+	case i >= 0 && q.Entries[i].AcceptsHandOver() && isNew(q.Entries[i], r.Now):
 		return q.HandOver(q.Entries[i], r.Now)
 	case i == 0 && len(q.Entries) >= minSleepers && !slices.ContainsFunc(q.Entries, func(e record.Entry) bool { return !e.AcceptsHandOver() }):
 		// Others would not clear the label when they take the Lease.
@@ -35,8 +35,14 @@ func Release(r record.Reading, own record.Holding, local *record.Hold) *record.W
 	return r.Release(own, record.Lock, r.Now)
 }
 
+// isNew reports whether e has only just joined. A refresh does not make it new again.
+func isNew(e record.Entry, now record.Now) bool {
+	return max(now.Stamp.Sub(e.Written).Abs(), now.Stamp.Sub(e.Arrived()).Abs()) < HandOverAge
+}
+
 // Joined returns the waiter after a join that was sent at the given time, and had this reply.
 func (w Waiter) Joined(reply record.Record, sent time.Time) Waiter {
+	w.firstAt = nil // Those admitted before the join landed could not know of it.
 	if _, holds := reply.Find(w.Hold); !holds {
 		w.joinReply, w.joinSent = reply, sent
 	}

@@ -30,8 +30,8 @@ const (
 
 // Awake returns the slots whose turns the waiter must see, or nil if it must see every write. Those
 // are its own and that of the waiter just ahead, so that someone notices at once if that one is dead.
-func (w Waiter) Awake(r record.Record, step Step) []int {
-	if w.joinSent.IsZero() || w.passed || len(step.Ahead) < 2 || r.Fake() || w.Hold.Limit != record.Exclusive {
+func (w Waiter) Awake(step Step) []int {
+	if w.joinSent.IsZero() || w.passed || len(step.Ahead) < 2 || w.Hold.Limit != record.Exclusive {
 		return nil
 	}
 	return []int{w.Slot, step.Ahead[len(step.Ahead)-1].Slot}

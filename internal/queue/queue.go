@@ -48,24 +48,18 @@ func Grace(ahead int, ttl time.Duration) time.Duration {
 	return first + time.Duration(ahead-1)*step
 }
 
-// Try decides for a caller that does not wait.
+// Try decides for a caller that does not wait. With inTurn it overtakes nobody.
 //
-// Such a caller ignores the queue, unless it is told to go inTurn. A share always heeds the waiters that may be
-// alive, or a stream of shares could keep a writer out for good.
+// Otherwise an exclusive hold goes ahead of the queue, and so does a share that leaves room for all who are in it.
+// But neither goes ahead of a waiter that has been overtaken already, or a stream of tries could starve that.
 func Try(r record.Reading, h record.Hold, inTurn bool) (Step, error) {
-	q, share := r.Queue(), h.Limit != record.Exclusive
-	var ahead []record.Entry
-	switch {
-	case inTurn, share && r.Shared() && r.UntilAdmitted(record.Exclusive) > 0:
-		ahead = q.Entries
-	case share:
-		// A grace counts from first sight, so an old entry would refuse every process that tries only once.
-		ahead = slices.DeleteFunc(slices.Clone(q.Entries), func(e record.Entry) bool {
-			life, age := lifeAndAge(r, e)
-			return age >= life
-		})
+	w, q := Waiter{Hold: h, Patience: record.Forever}, r.Queue()
+	live, limits := w.live(r, q, q.Entries)
+	if !inTurn && (h.Limit == record.Exclusive || r.UntilAdmitted(limits...) <= 0) &&
+		!slices.ContainsFunc(live, func(e record.Entry) bool { return e.Allowance > 0 }) {
+		return w.takeOrWait(r, q, nil)
 	}
-	return Waiter{Hold: h, Patience: record.Forever}.takeOrWait(r, q, ahead)
+	return w.takeOrWait(r, q, q.Entries)
 }
 
 // TakeTurn decides for a caller whose turn has been kept for it by a hold that r counts as ended.
@@ -73,57 +67,66 @@ func TakeTurn(r record.Reading, h record.Hold) (Step, error) {
 	return Waiter{Hold: h}.takeOrWait(r, r.Queue(), nil)
 }
 
-// takeOrWait lets the waiter in if it fits together with all who are ahead of it, or if they have all had
-// their chance and missed it.
+// takeOrWait lets the waiter in once nobody is ahead of it, or all who are have had their chance and missed it.
+// So shares enter one after another too: each admission would fail the write of any other in flight.
 func (w Waiter) takeOrWait(r record.Reading, q record.Queue, ahead []record.Entry) (Step, error) {
-	var dead, live []record.Entry
-	wake, limits := record.Forever, []int{w.Hold.Limit}
-	for _, e := range ahead {
-		if left := w.untilStale(r, e); left > 0 {
-			live, limits, wake = append(live, e), append(limits, e.Limit), min(wake, left)
-		} else {
-			dead = append(dead, e)
-		}
-	}
-	turn, passed := r.UntilAdmitted(limits...), dead
-	if turn > 0 && len(live) > 0 {
-		// The lowest limit is the last to be admitted. An impatient waiter may skip the steps that keep the
-		// order, but never the one that the first in line needs.
-		if missed := r.UntilAdmitted(slices.Min(limits)); missed != record.Forever {
-			grace := min(Grace(len(live), w.Hold.TTL), max(w.Patience, Grace(1, w.Hold.TTL)))
-			turn, passed = min(turn, missed+grace), ahead
-		}
+	live, limits := w.live(r, q, ahead)
+	turn := r.UntilAdmitted(slices.Min(limits)) // The lowest limit is the last to be admitted.
+	wake := record.Forever
+	if len(live) > 0 && turn != record.Forever {
+		turn += w.graceFor(live)
 	}
 	if turn <= 0 {
 		take, err := r.Take(w.Hold)
 		if err != nil {
 			return Step{}, err
 		}
-		return Step{Action: Take, Write: q.Clearing(take, w.Hold.Holder, passed)}, nil
+		return Step{Action: Take, Write: q.Clearing(take, w.Hold.Holder, ahead)}, nil
+	}
+	for _, e := range live {
+		wake = min(wake, w.untilStale(r, q, e))
 	}
 	blocker, held := r.Blocker(w.Hold.Limit)
-	if !held {
-		blocker = record.Blocker{Name: live[0].Name(), Holder: live[0].Holder, Left: min(turn, wake)} // It is left to the first in line.
+	if !held { // It is left to the first in line.
+		blocker = record.Blocker{Name: live[0].Name(), Holder: live[0].Holder, Left: min(turn, wake)}
 	}
 	return Step{Blocker: blocker, Ahead: live, Wake: min(turn, wake)}, nil
 }
 
+// live returns the entries that still count, and their limits together with the waiter's own.
+func (w Waiter) live(r record.Reading, q record.Queue, entries []record.Entry) (live []record.Entry, limits []int) {
+	limits = []int{w.Hold.Limit}
+	for _, e := range entries {
+		if w.untilStale(r, q, e) > 0 {
+			live, limits = append(live, e), append(limits, e.Limit)
+		}
+	}
+	return live, limits
+}
+
+// graceFor returns how long the waiter leaves an available Lease to those ahead. An impatient one may skip the
+// steps that keep the order, but never the time that the first in line needs, or that any has asked for.
+func (w Waiter) graceFor(ahead []record.Entry) time.Duration {
+	var allowance time.Duration
+	for _, e := range ahead {
+		allowance = max(allowance, e.Allowance)
+	}
+	return allowance + min(Grace(len(ahead), w.Hold.TTL), max(w.Patience, Grace(1, w.Hold.TTL)))
+}
+
 // untilStale returns how long an entry still counts, if it is not refreshed. Only under shares must it be.
-func (w Waiter) untilStale(r record.Reading, e record.Entry) time.Duration {
+func (w Waiter) untilStale(r record.Reading, q record.Queue, e record.Entry) time.Duration {
 	if !r.Shared() {
 		return record.Forever
 	}
-	life, age := lifeAndAge(r, e)
-	if e.TTL == 0 && !w.Arrived.IsZero() {
-		age = min(age, r.Now.Local.Sub(w.Arrived))
-	}
-	return life - min(age, r.Now.Stamp.Sub(r.Acquired()).Abs())
-}
-
-// lifeAndAge returns how long an entry holds shares back after it is written, and how long ago that was.
-func lifeAndAge(r record.Reading, e record.Entry) (life, age time.Duration) {
+	ageOf := func(t time.Time) time.Duration { return r.Now.Stamp.Sub(t).Abs() }
+	life, age := e.TTL, ageOf(e.Written)
 	if e.TTL == 0 {
-		return formerEntryLife, r.Now.Stamp.Sub(time.UnixMicro(e.Ticket)).Abs()
+		// Format 1 does not refresh its entry. But it joins again when it is dropped, which dates the queue.
+		life, age = formerEntryLife, min(ageOf(e.Arrived()), ageOf(q.Written()))
+		if !w.Arrived.IsZero() {
+			age = r.Now.Local.Sub(w.Arrived) // A waiter's own refreshes date the queue too, so it goes by its own wait.
+		}
 	}
-	return e.TTL, r.Now.Stamp.Sub(e.Written).Abs()
+	return life - min(age, ageOf(r.Acquired()))
 }

@@ -28,7 +28,7 @@ var now = time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)
 type state struct {
 	holder   string
 	shares   []int    // their limits
-	entries  []string // "<holder> <limit> <age>", or a holder alone for format 1
+	entries  []string // "<holder> <limit> <age> [<allowance>]", or a holder alone for format 1
 	age      time.Duration
 	revision int
 }
@@ -47,9 +47,10 @@ func (s state) reading() record.Reading {
 	}
 	for slot, entry := range s.entries {
 		text := fmt.Sprint(now.UnixMicro()+int64(slot), " ", entry)
-		if f := strings.Fields(entry); len(f) == 3 {
+		if f := strings.Fields(entry); len(f) >= 3 {
 			age, _ := time.ParseDuration(f[2])
 			text = fmt.Sprint(now.UnixMicro()+int64(slot), " ", f[0], " ", now.Add(-age).UnixMicro(), " 15 ", f[1])
+			text = strings.Join(append([]string{text}, f[3:]...), " ")
 		}
 		notes[fmt.Sprintf("leaselock/queue-%02d", slot)] = text
 	}
@@ -88,11 +89,11 @@ func TestANewcomersStep(t *testing.T) {
 		{name: "the first in line has missed its turn", state: state{entries: []string{"w_1"}, age: 800 * ms}, want: "take"},
 		{name: "impatience skips only the later steps", state: state{entries: full[:9]}, patience: ms, want: "join 800ms for w"},
 		{name: "a full queue", state: state{entries: full}, want: "wait 8.55s for w"},
-		{name: "a reader beside readers in line", state: state{entries: []string{"w_1 64 0s", "w_2 64 0s"}}, limit: 64, want: "take"},
+		{name: "a reader enters after the readers in line", state: state{entries: []string{"w_1 64 0s", "w_2 64 0s"}}, limit: 64, want: "join 1.05s for w"},
 		{name: "a reader behind a writer", state: state{shares: []int{64}, entries: []string{"w_1 0 1s"}, age: time.Minute}, limit: 64, want: "join 14s for w"},
 		{name: "a reader behind a dead writer", state: state{shares: []int{64}, entries: []string{"w_1 0 16s"}, age: time.Minute}, limit: 64, want: "take"},
 		{name: "a writer that has had no time to refresh", state: state{shares: []int{64}, entries: []string{"w_1 0 1h"}}, limit: 64, want: "join 15s for w"},
-		{name: "a permit for each", state: state{shares: []int{3}, entries: []string{"w_1 3 0s"}}, limit: 3, want: "take"},
+		{name: "a permit for each, in order", state: state{shares: []int{3}, entries: []string{"w_1 3 0s"}}, limit: 3, want: "join 800ms for w"},
 		{name: "the last permit is left to the first", state: state{shares: []int{2}, entries: []string{"w_1 2 0s"}}, limit: 2, want: "join 800ms for w"},
 	} {
 		w := queue.Waiter{Hold: hold(c.limit), Arrived: now, Patience: record.Forever}
@@ -173,7 +174,10 @@ func TestTry(t *testing.T) {
 		{"a share leaves a free Lease to a writer", state{entries: []string{"w_1 0 14s"}}, 64, false, queue.Wait},
 		{"also to one of format 1", state{entries: []string{"w_1"}}, 64, false, queue.Wait},
 		{"but not to one that has missed its turn", state{entries: []string{"w_1 0 14s"}, age: 800 * ms}, 64, false, queue.Take},
-		{"nor to one whose entry is a TTL old", state{entries: []string{"w_1 0 15s"}}, 64, false, queue.Take},
+		{"an old entry counts too, on a free Lease", state{entries: []string{"w_1 0 1h"}}, 64, false, queue.Wait},
+		{"no try goes ahead of a waiter that has been overtaken", state{entries: []string{"w_1 0 0s 800"}}, 0, false, queue.Wait},
+		{"that has its allowance too", state{entries: []string{"w_1 0 0s 800"}, age: 1599 * ms}, 0, false, queue.Wait},
+		{"and no more", state{entries: []string{"w_1 0 0s 800"}, age: 1600 * ms}, 0, false, queue.Take},
 		{"it goes in beside waiters that fit", state{entries: []string{"w_1 2 0s"}}, 2, false, queue.Take},
 		{"it does not join shares that a writer waits for", state{shares: []int{64}, entries: []string{"w_1 0 0s"}}, 64, false, queue.Wait},
 	} {

@@ -3,6 +3,8 @@ package queue
 import (
 	"time"
 
+	"k8s.io/utils/ptr"
+
 	"github.com/leaselock/leaselock/internal/record"
 )
 
@@ -15,7 +17,13 @@ type Waiter struct {
 
 	ticket int64 // zero until it has a place in line
 	joined bool  // it has seen its own entry
+	queued bool  // it has seen that last time
 	passed bool  // it has missed its turn, and had that entry dropped
+
+	// allowance is what its entry asks for. It doubles each time that the waiter is overtaken, so it comes to
+	// cover a connection of any slowness.
+	allowance time.Duration
+	firstAt   *int32 // the Lease's count of admissions when the waiter was first in line, if it is
 
 	yields    int // how often a slow read alone has kept it from trying
 	racesLost int // before it stayed out for a slow read
@@ -29,13 +37,15 @@ type Waiter struct {
 func (w Waiter) Next(r record.Reading, load Load, pick int) (Waiter, Step, error) {
 	q := r.Queue()
 	own, queued := q.Find(w.Hold.Holder)
-	w.passed = w.passed || w.joined && !queued
-	w.joined = w.joined || queued
+	dropped := w.queued && !queued
+	w.passed = w.passed || dropped
+	w.queued, w.joined = queued, w.joined || queued
 
 	step, err := w.takeOrWait(r, q, q.Ahead(record.Entry{Ticket: w.ticket, Holder: w.Hold.Holder}))
 	if err != nil || !q.Open() {
 		return w, step, err
 	}
+	w = w.noting(r, step, dropped)
 	mayJoin := !queued && w.findsRoom(q, load)
 	switch {
 	case w.yieldsTo(load, step):
@@ -45,6 +55,9 @@ func (w Waiter) Next(r record.Reading, load Load, pick int) (Waiter, Step, error
 			w.ticket = q.NextTicket(r.Now.Stamp)
 		}
 		w.Slot = q.FreeSlot(w.Slot, load.choose(q.Room(), pick))
+		step.Action, step.Write = Join, q.Join(w.entry(r))
+	case queued && own.Allowance < w.allowance:
+		w.Slot = own.Slot
 		step.Action, step.Write = Join, q.Join(w.entry(r))
 	case step.Action == Take:
 		// It is the waiter's turn.
@@ -58,6 +71,23 @@ func (w Waiter) Next(r record.Reading, load Load, pick int) (Waiter, Step, error
 		}
 	}
 	return w, step, nil
+}
+
+// noting returns the waiter with a larger allowance if it has been overtaken: its entry has been dropped, or others
+// keep being admitted while it is first in line. One admission may just have crossed its join.
+func (w Waiter) noting(r record.Reading, step Step, dropped bool) Waiter {
+	admissions := ptr.Deref(r.Spec.LeaseTransitions, 0)
+	first := w.queued && len(step.Ahead) == 0
+	overtaken := dropped || first && w.firstAt != nil && admissions-*w.firstAt > 1
+	if overtaken {
+		w.allowance = min(max(2*w.allowance, Grace(1, w.Hold.TTL)), w.Hold.TTL).Truncate(time.Millisecond)
+	}
+	if !first {
+		w.firstAt = nil
+	} else if w.firstAt == nil || overtaken {
+		w.firstAt = &admissions
+	}
+	return w
 }
 
 // refreshing returns step, changed so as to keep the waiter's own entry fresh. Under shares the Lease may never
@@ -78,5 +108,8 @@ func (w Waiter) refreshing(r record.Reading, q record.Queue, own record.Entry, s
 func (w Waiter) MayBeQueued() bool { return w.ticket != 0 }
 
 func (w Waiter) entry(r record.Reading) record.Entry {
-	return record.Entry{Ticket: w.ticket, Holder: w.Hold.Holder, Written: r.Now.Stamp, TTL: w.Hold.TTL, Limit: w.Hold.Limit, Slot: w.Slot}
+	return record.Entry{
+		Ticket: w.ticket, Holder: w.Hold.Holder, Written: r.Now.Stamp, TTL: w.Hold.TTL, Limit: w.Hold.Limit,
+		Allowance: w.allowance, Slot: w.Slot,
+	}
 }

@@ -38,6 +38,8 @@ type Entry struct {
 	Written time.Time
 	TTL     time.Duration
 	Limit   int
+	// Allowance is the extra time that the waiter asks for to take its turn. It is zero until it has been overtaken.
+	Allowance time.Duration
 
 	Slot int
 	text string
@@ -46,6 +48,9 @@ type Entry struct {
 // Name returns the waiter's identity.
 func (e Entry) Name() string { return identityOf(e.Holder) }
 
+// Arrived returns about when the waiter first joined. A refreshed entry keeps that time.
+func (e Entry) Arrived() time.Time { return time.UnixMicro(e.Ticket) }
+
 // AcceptsHandOver reports whether a releasing holder may make this waiter the holder.
 func (e Entry) AcceptsHandOver() bool { return e.TTL > 0 && e.Limit == Exclusive }
 
@@ -53,10 +58,15 @@ func (e Entry) compare(other Entry) int {
 	return cmp.Or(cmp.Compare(e.Ticket, other.Ticket), strings.Compare(e.Holder, other.Holder))
 }
 
-// String gives "<ticket> <holder> <written> <ttl> <limit>". Format 1 reads all after the ticket as the
-// holder, and cuts that at its last underscore to name the waiter, so it still shows the right name.
+// String gives "<ticket> <holder> <written> <ttl> <limit>", and then any allowance. An earlier format that cannot
+// read it takes all after the ticket for the holder of an exclusive hold. It cuts that at its last underscore to
+// name the waiter, so it still shows the right name.
 func (e Entry) String() string {
-	return fmt.Sprintf("%d %s %d %d %d", e.Ticket, e.Holder, e.Written.UnixMicro(), seconds(e.TTL), e.Limit)
+	text := fmt.Sprintf("%d %s %d %d %d", e.Ticket, e.Holder, e.Written.UnixMicro(), seconds(e.TTL), e.Limit)
+	if e.Allowance > 0 {
+		text += fmt.Sprint(" ", e.Allowance.Milliseconds())
+	}
+	return text
 }
 
 func parseEntry(slot int, text string) (Entry, bool) {
@@ -64,13 +74,15 @@ func parseEntry(slot int, text string) (Entry, bool) {
 	ticket, err := strconv.ParseInt(number, 10, 64)
 	e := Entry{Ticket: ticket, Holder: holder, Slot: slot, text: text}
 	nonce := strings.LastIndexByte(holder, '_')
-	if fields := strings.Split(holder[nonce+1:], " "); nonce > 0 && len(fields) == 4 {
+	if fields := strings.Split(holder[nonce+1:], " "); nonce > 0 && (len(fields) == 4 || len(fields) == 5) {
 		written, writtenErr := strconv.ParseInt(fields[1], 10, 64)
 		ttl, ttlErr := strconv.ParseInt(fields[2], 10, 32)
 		limit, limitErr := strconv.Atoi(fields[3])
 		if cmp.Or(writtenErr, ttlErr, limitErr) == nil && ttl > 0 && limit >= 0 && limit <= MaxLimit {
 			e.Holder, e.Written = holder[:nonce+1+len(fields[0])], time.UnixMicro(written)
 			e.TTL, e.Limit = time.Duration(ttl)*time.Second, limit
+			allowance, _ := strconv.ParseUint(append(fields, "")[4], 10, 31) // One that is absent or unreadable is zero.
+			e.Allowance = min(time.Duration(allowance)*time.Millisecond, e.TTL)
 		}
 	}
 	return e, err == nil && ticket > 0 && ticket <= maxTicket && holder != ""
@@ -102,6 +114,9 @@ func (r Record) Queue() Queue {
 	slices.Sort(q.junk)
 	return q
 }
+
+// Written returns when anyone last joined or refreshed an entry, by the server's clock. It is zero if unknown.
+func (q Queue) Written() time.Time { return q.r.managers.queueWritten }
 
 // NextTicket returns a ticket behind all that are in line. Counting from the time as well keeps newcomers
 // in order who have not seen each other's entries, and needs no clock to be right for those who have.

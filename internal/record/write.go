@@ -84,6 +84,11 @@ func (r Reading) Take(h Hold) (w *Write, err error) {
 			w.ByWallClock = w.ByWallClock || r.untilOutwaited(have) > 0
 		}
 	}
+	if h.Kind == Claim {
+		w = r.Telling(w, r.Abandoned()) // Its holder goes to work, with no release to say so.
+	} else if len(w.Displaced) > 0 {
+		w = r.Abandoning(w, w.Displaced[0])
+	}
 	return w, nil
 }
 

@@ -19,12 +19,14 @@ const (
 	racesToTidy     = 3
 )
 
-// An Ending is what a release must know of the Client's other callers.
+// An Ending is what a release must know of the Client's callers.
 type Ending struct {
 	// Next, if not nil, is the hold that the next of them waits for. The release may hand it the Lease.
 	Next *record.Hold
 	// OthersWait keeps the Lease from being deleted, whatever the Config says.
 	OthersWait bool
+	// Told is the dead holder that code inside has been told of, if any.
+	Told string
 }
 
 // Release takes the hold off the Lease, after Stop. It returns ErrTaken if the hold was not there.
@@ -36,16 +38,15 @@ func (s *Session) Release(ctx context.Context, end Ending) (txn.Result, error) {
 	last, lost := s.last, !errors.Is(s.ended, ErrStopped)
 	s.mu.Unlock()
 
-	txn.Sleep(ctx, s.paceAt(last).untilRelease())
 	policy := txn.Policy{
-		Timeout: min(limit, txn.RequestTimeout), Persistent: true,
+		Timeout: min(limit, txn.RequestTimeout), Persistent: true, Urgent: true,
 		Hedge: func() time.Duration { return min(limit/6, maxHedge) },
 	}
-	r := releaser{hold: s.cfg.Hold, last: last.Record, local: end.Next, handOver: !lost}
-	res, err := s.cfg.Lease.Run(ctx, policy, last.Hint(), r.decide)
+	r := releaser{hold: s.cfg.Hold, last: last.Record, local: end.Next, told: end.Told, handOver: !lost}
+	res, err := s.cfg.Lease.Run(ctx, policy, s.cfg.Lease.Newest(last), r.decide)
 	if err != nil && end.Next != nil && !errors.Is(err, ErrTaken) && ctx.Err() == nil {
 		// It may be the successor's metadata that the server refuses.
-		r = releaser{hold: s.cfg.Hold, last: last.Record, unsure: res.Unsure}
+		r = releaser{hold: s.cfg.Hold, last: last.Record, told: end.Told, unsure: res.Unsure}
 		res, err = s.cfg.Lease.Run(ctx, policy, res.Hint(), r.decide)
 		res.Unsure = res.Unsure || r.unsure
 	}
@@ -68,6 +69,7 @@ type releaser struct {
 	hold     record.Hold
 	last     record.Record // the reply to the hold's last write
 	local    *record.Hold
+	told     string
 	handOver bool
 	unsure   bool // an earlier Run may have released it
 
@@ -81,9 +83,9 @@ func (r *releaser) decide(v txn.View, facts txn.Facts) (*record.Write, error) {
 	switch {
 	case r.provedAt > 0 && facts.Races >= r.provedAt:
 	case held && r.handOver && facts.Races < racesToHandOver:
-		return queue.Release(v.Reading, own, r.local), nil
+		return v.Telling(queue.Release(v.Reading, own, r.local), r.told), nil
 	case held && (facts.Races < racesToTidy || !exclusive):
-		return v.Release(own, record.Lock, v.Now), nil
+		return v.Telling(v.Release(own, record.Lock, v.Now), r.told), nil
 	case exclusive && (held || !current):
 		r.provedAt = facts.Races + 1
 		return r.last.ReleaseSpec(), nil

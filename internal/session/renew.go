@@ -28,7 +28,7 @@ func (s *Session) keepAlive() {
 		if panicked := (*store.Panic)(nil); errors.As(err, &panicked) {
 			return err // There is no caller to raise it in yet.
 		}
-		s.renewal.Reset(s.paceAt(s.last).untilRetry(time.Since(s.last.Sent)))
+		s.renewal.Reset(s.hedge(time.Since(s.last.Sent)) / 2)
 		return nil
 	})
 }
@@ -48,13 +48,14 @@ func (s *Session) Renew(ctx context.Context) error {
 		}
 		return txn.Interrupted(ctx, nil)
 	}
-	var last txn.View
-	if err := s.update(func() error { last = s.last; return nil }); err != nil {
+	if err := s.Err(); err != nil {
 		return err
 	}
-	policy := s.paceAt(last).renewalPolicy(s.SinceRenewal)
-	policy.OnFault = s.noteFault
-	res, err := s.cfg.Lease.Run(ctx, policy, last.Hint(), s.decideRenewal)
+	policy := txn.Policy{
+		Timeout: txn.TimeoutWithin(s.cfg.Hold.Validity()), Urgent: true, OnFault: s.noteFault,
+		Hedge: func() time.Duration { return s.hedge(s.SinceRenewal()) },
+	}
+	res, err := s.cfg.Lease.Run(ctx, policy, s.Last().Hint(), s.decideRenewal)
 	if ended := s.update(func() error {
 		if errors.Is(err, ErrTaken) || errors.Is(err, txn.ErrAltered) {
 			return err // What was stored instead may expire at any moment.

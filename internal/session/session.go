@@ -146,7 +146,7 @@ func (s *Session) scheduleDeadlineLocked() {
 func (s *Session) scheduleLocked() {
 	s.scheduleDeadlineLocked()
 	if s.cfg.KeepAlive {
-		s.renewal = reset(s.renewal, s.paceAt(s.last).untilRenewal()-time.Since(s.last.Sent), s.keepAlive)
+		s.renewal = reset(s.renewal, s.untilRenewal()-time.Since(s.last.Sent), s.keepAlive)
 	}
 }
 

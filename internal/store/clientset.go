@@ -14,7 +14,7 @@ import (
 
 // ForClientset returns a Store over a client-go clientset or one of its fakes.
 func ForClientset(c coordinationv1client.LeasesGetter) *Store {
-	return &Store{backend: clientset{plain: c, upkeep: c}}
+	return newStore(clientset{plain: c, upkeep: c})
 }
 
 type clientset struct {

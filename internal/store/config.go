@@ -17,7 +17,8 @@ const qps = 1000
 // reads the Date header, and can change its connection. It speaks protobuf unless cfg asks for JSON. It
 // does not change cfg.
 func ForConfig(cfg *rest.Config) (*Store, error) {
-	s := &Store{line: &connection{}}
+	s := newStore(nil)
+	s.line = &connection{}
 	own := *cfg
 	own.ContentConfig = rest.ContentConfig{
 		ContentType:        runtime.ContentTypeProtobuf,
@@ -51,13 +52,14 @@ func ForConfig(cfg *rest.Config) (*Store, error) {
 	return s, nil
 }
 
-// singleShot stops client-go from repeating a write by itself. That would hide from the caller that the
-// first attempt may have landed, and would sleep through the time that a hold has left.
+// singleShot stops client-go from repeating a request by itself. That would hide from the caller why the first
+// attempt failed and that it may have landed, and would sleep through the time that a hold has left.
 type singleShot struct {
 	rest.Interface
 	unthrottled bool
 }
 
+func (s singleShot) Get() *rest.Request    { return s.Interface.Get().MaxRetries(0) }
 func (s singleShot) Post() *rest.Request   { return s.Interface.Post().MaxRetries(0) }
 func (s singleShot) Delete() *rest.Request { return s.Interface.Delete().MaxRetries(0) }
 

@@ -27,7 +27,7 @@ var (
 const cachedContinue = "continue-not-supported"
 
 // ForClient returns a Store over a controller-runtime client or its fake.
-func ForClient(c client.Client) *Store { return &Store{backend: controller{c}} }
+func ForClient(c client.Client) *Store { return newStore(controller{c}) }
 
 // controller handles Leases as Unstructured, so the client's scheme need not know them.
 type controller struct{ c client.Client }

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -115,6 +116,12 @@ func FaultOf(err error) Fault {
 		return e.fault
 	}
 	return Permanent
+}
+
+// RetryAfter returns the delay that the server has asked for with err, or zero.
+func RetryAfter(err error) time.Duration {
+	seconds, _ := apierrors.SuggestsClientDelay(err)
+	return time.Duration(max(seconds, 0)) * time.Second
 }
 
 // MayHaveLanded reports whether a write that failed with err may have been stored all the same.

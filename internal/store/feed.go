@@ -56,7 +56,7 @@ func (s *Store) Follow(ctx context.Context, from record.Record, selector string,
 		opts.ResourceVersion = strconv.FormatInt(revision-1, 10)
 	}
 	go func() {
-		if err := catchPanic(func() error { f.run(ctx, s, from, opts); return nil }); err != nil {
+		if err := s.catchPanic(func() error { f.run(ctx, s, from, opts); return nil }); err != nil {
 			f.publish(Change{Panic: err})
 		}
 	}()
@@ -85,7 +85,7 @@ func (f *Feed) run(ctx context.Context, s *Store, from record.Record, opts metav
 		}
 		w, err := s.backend.watch(ctx, from.Key.Namespace, opts)
 		if err == nil && w != nil {
-			s.rights.worked(from.Key.Namespace, verbWatch)
+			s.worked(from.Key.Namespace, verbWatch)
 			f.broken.Store(false)
 			if gap {
 				f.publish(Change{})
@@ -95,7 +95,7 @@ func (f *Feed) run(ctx context.Context, s *Store, from record.Record, opts metav
 		if !f.broken.Swap(true) {
 			f.publish(Change{})
 		}
-		if err != nil && !worthRewatching(err, s.rights.entry(from.Key.Namespace, verbWatch).Load()) {
+		if err != nil && !worthRewatching(err, s.hasWorked(from.Key.Namespace, verbWatch)) {
 			return
 		}
 		// The Lease's own resourceVersion may be too old to watch from, so start from any and read again.
@@ -103,7 +103,7 @@ func (f *Feed) run(ctx context.Context, s *Store, from record.Record, opts metav
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(pause + chance.From(ctx).UpTo(pause)):
+		case <-time.After(pause + chance.From(ctx).UpTo(pause) + RetryAfter(err)):
 		}
 	}
 }

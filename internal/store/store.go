@@ -15,6 +15,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/utils/lru"
 
 	"github.com/leaselock/leaselock/internal/record"
 )
@@ -37,12 +38,17 @@ var (
 // Store reads and writes Leases. Each method makes one request, returns when its context ends even if the
 // client underneath does not, and fails with an *Error.
 type Store struct {
+	// OnPanic, if set, hears of each panic in the client, with its stack. Set it before the first request.
+	OnPanic func(*Panic)
+
 	backend backend
 	clock   clock
-	rights  rights
+	rights  *lru.Cache  // of each right
 	line    *connection // nil unless the Store has an HTTP client of its own
 	real    atomic.Bool // a reply has shown that the backend is no fake
 }
+
+func newStore(b backend) *Store { return &Store{backend: b, rights: lru.New(maxRights)} }
 
 // Now reads the local clock, and sets it beside the server's where the Store has seen that.
 func (s *Store) Now() record.Now { return s.clock.read(time.Now()) }
@@ -159,7 +165,7 @@ func request[T any](ctx context.Context, s *Store, v verb, namespace string, sen
 	go func() {
 		r := result{err: errGoexit}
 		defer func() { done <- r }()
-		r.err = catchPanic(func() (err error) {
+		r.err = s.catchPanic(func() (err error) {
 			r.value, err = send(traced)
 			return err
 		})
@@ -171,12 +177,12 @@ func request[T any](ctx context.Context, s *Store, v verb, namespace string, sen
 		r.err = ctx.Err()
 	}
 	if r.err == nil {
-		s.rights.worked(namespace, v)
+		s.worked(namespace, v)
 		return r.value, nil
 	}
 	err := &Error{verb: v, fault: classify(v, r.err), err: r.err, repeated: attempts.Load() > 1}
 	if err.fault == Race {
-		s.rights.worked(namespace, v)
+		s.worked(namespace, v)
 	}
 	return none, err
 }
@@ -190,10 +196,14 @@ type Panic struct {
 
 func (p *Panic) Error() string { return fmt.Sprintf("the client panicked: %v\n%s", p.Value, p.stack) }
 
-func catchPanic(f func() error) (err error) {
+func (s *Store) catchPanic(f func() error) (err error) {
 	defer func() {
 		if value := recover(); value != nil {
-			err = Final(&Panic{Value: value, stack: debug.Stack()})
+			panicked := &Panic{Value: value, stack: debug.Stack()}
+			err = Final(panicked)
+			if s.OnPanic != nil {
+				s.OnPanic(panicked)
+			}
 		}
 	}()
 	return f()

@@ -44,9 +44,12 @@ func (l Lease) DeleteIf(ctx context.Context, from View, unwanted func(View) bool
 	return err == nil && res.Source == Written && !res.Exists, res.Facts, err
 }
 
-// DeleteIfUnused deletes a free Lease that nobody waits for, given the View that a release ended on.
+// DeleteIfUnused deletes a free Lease that nobody waits for, and that has no word of a dead holder. from is
+// the View that a release ended on.
 func (l Lease) DeleteIfUnused(ctx context.Context, from View) error {
-	_, _, err := l.DeleteIf(ctx, from, func(v View) bool { return v.Free() && !v.IsName() && len(v.Queue().Entries) == 0 })
+	_, _, err := l.DeleteIf(ctx, from, func(v View) bool {
+		return v.Free() && !v.IsName() && len(v.Queue().Entries) == 0 && v.Abandoned() == ""
+	})
 	if err != nil {
 		return fmt.Errorf("the Lease is free, but was not deleted: %w", err)
 	}

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/leaselock/leaselock/internal/chance"
@@ -39,8 +38,8 @@ type Policy struct {
 	Hedge func() time.Duration
 	// Linger is how long a write in flight is heard out after the context has ended.
 	Linger time.Duration
-	// Stagger has a lost race followed by a pause that grows with the server's load.
-	Stagger bool
+	// Urgent means that a hold is at stake, so a server's Retry-After is heeded only as far as there is time.
+	Urgent bool
 	// OnFault, if set, hears of each request that fails, unless it lost a race or was cut short.
 	OnFault func(error)
 }
@@ -90,10 +89,17 @@ func (r *retrier) afterFault(ctx context.Context, err error) error {
 		return err
 	}
 	pause := r.chance.Jitter(min(firstBackoff<<min(r.faults-1, maxFaults), maxBackoff))
-	if seconds, ok := apierrors.SuggestsClientDelay(err); ok {
-		pause += time.Duration(seconds) * time.Second
+	delay := store.RetryAfter(err)
+	if delay == 0 || r.Urgent {
+		return r.pause(ctx, pause+delay)
 	}
-	return r.pause(ctx, pause)
+	if time.Since(r.firstFault)+delay >= r.Timeout {
+		return err // The server has asked for more time than this Run has.
+	}
+	if !Sleep(ctx, pause+delay) {
+		return Interrupted(ctx, err)
+	}
+	return nil
 }
 
 func (r *retrier) afterDenial(ctx context.Context, err error) error {
@@ -110,16 +116,12 @@ func (r *retrier) afterDenial(ctx context.Context, err error) error {
 	return r.pause(ctx, r.chance.Jitter(doubtPause))
 }
 
-// afterRace is told how long the write that lost took.
-func (r *retrier) afterRace(ctx context.Context, took time.Duration) error {
-	if r.races++; r.races > maxRaces {
+func (r *retrier) afterRace(ctx context.Context) error {
+	r.races++
+	if r.races > maxRaces {
 		return errContended
 	}
-	pause := r.chance.Jitter(time.Duration(r.races-1) * raceBackoff)
-	if r.Stagger {
-		pause += r.chance.UpTo(2 * took)
-	}
-	return r.pause(ctx, pause)
+	return r.pause(ctx, r.chance.Jitter(time.Duration(r.races-1)*raceBackoff))
 }
 
 func (r *retrier) pause(ctx context.Context, d time.Duration) error {
@@ -220,7 +222,7 @@ func UntilWon(ctx context.Context, try func() (won bool, err error)) error {
 	for {
 		won, err := try()
 		if err == nil && !won {
-			err = r.afterRace(ctx, 0)
+			err = r.afterRace(ctx)
 		}
 		if err != nil || won {
 			return err

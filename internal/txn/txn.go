@@ -86,6 +86,15 @@ type Lease struct {
 // Recall returns the Lease as the Client's last write left it, or an Unread view.
 func (l Lease) Recall() View { return l.Memory.recall(l.Key) }
 
+// Newest returns v as a hint, or else the reply to a later write of the Client's.
+func (l Lease) Newest(v View) View {
+	own := l.Recall()
+	if later, known := own.Follows(v.Record); later && known && own.UID == v.UID {
+		return own
+	}
+	return v.Hint()
+}
+
 // Observe turns a Record that has just arrived into a View. The caller's previous View keeps the count of
 // how long each hold has stood, should the Client have forgotten it.
 func (l Lease) Observe(r record.Record, prev View) View {
@@ -171,7 +180,7 @@ func (r *run) askTime(ctx context.Context, w *record.Write) error {
 		return nil
 	case fault == store.Race:
 		r.View = r.Stale()
-		return r.retry.afterRace(ctx, 0)
+		return r.retry.afterRace(ctx)
 	case fault == store.Rejected, fault == store.Permanent && apierrors.IsForbidden(err), fault == store.Denied && w.Delete != nil:
 		// Admission refuses the question, or Prune's role does. With no second clock, a hold can only be outwaited.
 		r.askedTime, r.lease.Skew = true, record.Forever
@@ -205,7 +214,7 @@ func (r *run) write(ctx context.Context, w *record.Write) (done bool, err error)
 	}
 	if err != nil {
 		r.Unsure = r.Unsure || mayHaveLanded
-		return false, r.afterFailure(ctx, w, err, time.Since(sent))
+		return false, r.afterFailure(ctx, w, err)
 	}
 
 	before, v := r.View, r.lease.Memory.note(reply, Written)
@@ -229,7 +238,7 @@ func clockWasWrong(before, after record.Now) bool {
 }
 
 // afterFailure finds out what to decide on, now that w has failed with err.
-func (r *run) afterFailure(ctx context.Context, w *record.Write, err error, took time.Duration) error {
+func (r *run) afterFailure(ctx context.Context, w *record.Write, err error) error {
 	before, fault := r.View, store.FaultOf(err)
 	r.View = r.Hint()
 	switch {
@@ -237,7 +246,7 @@ func (r *run) afterFailure(ctx context.Context, w *record.Write, err error, took
 		if fault == store.Race {
 			r.Races++
 		}
-		if err := r.retry.afterRace(ctx, took); err != nil {
+		if err := r.retry.afterRace(ctx); err != nil {
 			return err
 		}
 	case fault == store.Denied && !r.lease.Store.HasWorked(r.Key.Namespace, err):

@@ -11,7 +11,11 @@ const (
 )
 
 // mutants has the mutants that each test of the simulation must catch.
-var mutants = map[string][]mutant{"TestSimulation": ofTheProtocol, "TestControllers": ofTheWaitlist}
+var mutants = map[string][]mutant{"TestSimulation": ofTheProtocol, "TestControllers": ofTheWaitlist, "TestUnequalLatencies": ofFairness}
+
+var ofFairness = []mutant{
+	{"no allowance for a waiter that was overtaken", []edit{{"internal/queue/waiter.go", "\tif overtaken {", "\tif false {"}}},
+}
 
 var ofTheWaitlist = []mutant{
 	{"a turn not kept for a second section", []edit{{visit, "if v.over || !wanted ||", "if true || !wanted ||"}}},
@@ -36,7 +40,7 @@ var ofTheProtocol = []mutant{
 	{"no timer for loss", []edit{{"internal/session/session.go", "func() { _ = s.Err() }", "func() {}"}}},
 	{"a count shared between goroutines", []edit{{"reentrant.go", "if !l.settings.sharedCount {", "if false {"}}},
 	{"tokens from leaseTransitions", []edit{{"internal/record/record.go", "r.Revision(); ok {\n\t\treturn revision", "r.Revision(); !ok {\n\t\treturn revision"}}},
-	{"dead waiters never passed", []edit{{"internal/queue/queue.go", "min(turn, missed+grace)", "min(turn, missed+grace+time.Hour)"}}},
+	{"dead waiters never passed", []edit{{"internal/queue/queue.go", "turn += w.graceFor(live)", "turn += time.Hour"}}},
 
 	// What is stored
 	{"a write counted for what was sent", []edit{{write, "return w.check == nil || w.check(reply)", "return true"}}},

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"hash/fnv"
 	"io"
+	"iter"
 	"math/rand/v2"
 	"net/http"
 	"strconv"
@@ -44,9 +45,10 @@ func (d *dice) upTo(limit time.Duration) time.Duration { return time.Duration(1 
 // network is what lies between one process and the store.
 type network struct {
 	*world
-	id     uint64
-	polls  bool   // it may not watch
-	onJoin func() // called when a join has been stored
+	id      uint64
+	latency time.Duration // of each request and each reply
+	polls   bool          // it may not watch
+	onJoin  func()        // called when a join has been stored
 
 	mu                                sync.Mutex
 	cutUntil, frozenUntil, proxyUntil time.Time
@@ -118,6 +120,8 @@ func (n *network) faulty(d *dice) bool {
 
 func (n *network) carry(c testenv.Call) (*http.Response, error) {
 	n.totals.requests.Add(1)
+	time.Sleep(n.latency)
+	defer time.Sleep(n.latency)
 	d := n.diceFor(c.Req, c.Body)
 	switch {
 	case !n.pass(d):
@@ -211,7 +215,7 @@ func breakWatch(c testenv.Call, d *dice) (*http.Response, error) {
 func (n *network) relay(req *http.Request, events <-chan watch.Event, send func(watch.Event)) {
 	d := n.diceFor(req, []byte("events"))
 	var missed []watch.Event
-	for event := range events {
+	for event := range n.delayed(events) {
 		if !n.pass(d) {
 			missed = append(missed, event)
 			continue
@@ -225,6 +229,29 @@ func (n *network) relay(req *http.Request, events <-chan watch.Event, send func(
 		if len(missed) > 0 {
 			time.Sleep(d.upTo(20 * time.Millisecond))
 			send(missed[d.below(len(missed))])
+		}
+	}
+}
+
+// delayed yields each event one latency after it happened.
+func (n *network) delayed(events <-chan watch.Event) iter.Seq[watch.Event] {
+	type inFlight struct {
+		watch.Event
+		due time.Time
+	}
+	wire := make(chan inFlight, 256)
+	go func() {
+		defer close(wire)
+		for event := range events {
+			wire <- inFlight{event, time.Now().Add(n.latency)}
+		}
+	}()
+	return func(yield func(watch.Event) bool) {
+		for event := range wire {
+			time.Sleep(time.Until(event.due))
+			if !yield(event.Event) {
+				return
+			}
 		}
 	}
 }

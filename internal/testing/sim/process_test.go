@@ -91,7 +91,7 @@ func (w *world) newProcess(id uint64, identity string) *process {
 	d := newDice(w.seed, 10*id)
 	p := &process{
 		world: w, api: presentAPI, ttl: maxTTL - time.Duration(d.below(3))*time.Second,
-		net:   &network{world: w, id: id, polls: d.oneIn(5), onJoin: func() {}},
+		net:   &network{world: w, id: id, polls: d.oneIn(5), latency: time.Duration(d.below(3)) * 10 * time.Millisecond, onJoin: func() {}},
 		locks: map[string][]limited{}, sharedCount: map[string]*leaselock.Lock{},
 	}
 	cfg := w.config(p.net, w.wrongClocks(d), true)
