@@ -133,7 +133,7 @@ func undo(ctx context.Context, entered []entry, refused bool) (failures error) {
 	}
 	results := make(chan error, len(entered))
 	for _, e := range entered {
-		_ = e.lock.request.Lines.Background(0, func() error {
+		e.lock.request.Lines.Background(0, func() error {
 			err := wrapOn("release", e.lock.key, e.counter.exit(ctx, false))
 			results <- err
 			return err

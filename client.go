@@ -1,6 +1,7 @@
 package leaselock
 
 import (
+	"context"
 	"fmt"
 	"log/slog"
 	"net/http"
@@ -98,6 +99,19 @@ func newClient(s *store.Store, opts []Option) (*Client, error) {
 	return c, nil
 }
 
+// Flush frees each Lease that the Client keeps with nobody inside, such as a batch or a request's turn. Then it
+// waits until its releases and withdrawals in the background are done, or ctx ends, and returns their errors. It
+// never ends a hold that is in use, and the Client stays usable.
+//
+// Call it after the manager's Start has returned, with a context that has not ended. A process that exits
+// without it costs others what a crash does.
+func (c *Client) Flush(ctx context.Context) error {
+	if ctx == nil {
+		return failure("flush", invalid("the context is nil: pass one"))
+	}
+	return failure("flush", c.lines.Flush(ctx))
+}
+
 // Healthz is a healthz.Checker for a liveness probe. It fails while a lost hold has gone unreleased for more
 // than its TTL. The code inside that hold is stuck, and keeps the Client's other goroutines out until the
 // process restarts. Healthz makes no request, so an outage of the API server alone does not fail it.
@@ -114,7 +128,7 @@ func (c *Client) request(key types.NamespacedName, s settings) *acquire.Request 
 		Lines: &c.lines, Lease: c.lease(key, s), Observer: c.observer(key, s), Refuse: refusal,
 		Terms: acquire.Terms{
 			Identity: s.identity, TTL: s.ttl, Limit: s.limit, Reason: s.reason, Meta: s.meta,
-			KeepAlive: !s.noKeepAlive, DeleteOnRelease: s.deleteOnRelease,
+			KeepAlive: !s.noKeepAlive, DeleteOnRelease: s.deleteOnRelease, Batch: s.batch,
 		},
 	}
 }

@@ -41,6 +41,7 @@ import (
 func TestMain(m *testing.M) {
 	ctrllog.SetLogger(logr.Discard())
 	klog.SetLogger(logr.Discard())
+	runAsReplicaIfAsked()
 	testenv.RunMoreAtOnce()
 	debug.SetGCPercent(400) // The heap is small, and nearly all garbage.
 	testenv.Main(m)

@@ -1,6 +1,7 @@
 package leaselock
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync/atomic"
@@ -98,7 +99,7 @@ func (c *Client) NewReadLock(key types.NamespacedName, opts ...Option) (*Lock, e
 func (c *Client) newLock(at site, key types.NamespacedName, limit int, opts []Option) (*Lock, error) {
 	s, key, err := c.defaults.forKey(at, key, opts)
 	if err == nil {
-		err = s.checkRenewBelow()
+		err = cmp.Or(s.checkRenewBelow(), s.checkBatching())
 	}
 	if err == nil && s.identity == "" {
 		err = invalid("this host has no name: use WithIdentity")

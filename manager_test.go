@@ -14,11 +14,15 @@ import (
 // manager returns a real manager for the test's namespace.
 func (e *env) manager(cfg *rest.Config, opts manager.Options) manager.Manager {
 	e.Helper()
-	opts.Cache = cache.Options{DefaultNamespaces: map[string]cache.Config{e.key.Namespace: {}}}
-	opts.Metrics, opts.Controller.SkipNameValidation = metricsserver.Options{BindAddress: "0"}, ptr.To(true)
-	mgr, err := manager.New(cfg, opts)
+	mgr, err := manager.New(cfg, managerOptions(e.key.Namespace, opts))
 	must(e.T, err)
 	return mgr
+}
+
+func managerOptions(namespace string, opts manager.Options) manager.Options {
+	opts.Cache = cache.Options{DefaultNamespaces: map[string]cache.Config{namespace: {}}}
+	opts.Metrics, opts.Controller.SkipNameValidation = metricsserver.Options{BindAddress: "0"}, ptr.To(true)
+	return opts
 }
 
 // run runs mgr until stop is called, or the test ends.

@@ -73,9 +73,10 @@ type settings struct {
 
 	ttl            time.Duration
 	skew           time.Duration
-	acquireTimeout time.Duration // zero for none, as are the next two
+	acquireTimeout time.Duration // zero for none, as are the next three
 	maxHold        time.Duration
 	renewBelow     time.Duration
+	batch          time.Duration
 
 	noKeepAlive     bool
 	sharedCount     bool
@@ -277,6 +278,22 @@ func WithoutKeepAlive() Option {
 	return option("WithoutKeepAlive", atLocks, func(s *settings) string {
 		s.noKeepAlive = true
 		return ""
+	})
+}
+
+// WithBatching makes a busy lock cheap. A [Client] that gets the Lease keeps it for up to d, which may be at most
+// a third of the TTL. In that time its holds with the same options begin and end with no request, one at a time
+// and in order. It lets go early after d/10 with nobody inside. Each Client ahead costs a waiter at most d and one
+// hold. Call [Client.Flush] before the process exits.
+//
+// A hold that reads its token ends the batch, and one that has not read it has none after its release. A
+// force-release or a deletion is noticed only at the next write, so a hold may begin after one.
+//
+// It applies to NewLock, but not together with [WithoutKeepAlive].
+func WithBatching(d time.Duration) Option {
+	return option("WithBatching", atLock, func(s *settings) string {
+		s.batch = d
+		return checkPositive(d)
 	})
 }
 

@@ -79,6 +79,18 @@ func (s settings) checkRenewBelow() error {
 	return nil
 }
 
+// checkBatching runs once all options are applied, too.
+func (s settings) checkBatching() error {
+	switch {
+	case s.batch > 0 && s.noKeepAlive:
+		return invalid("WithBatching needs the background renewal: leave out either it or WithoutKeepAlive")
+	case s.batch > s.ttl/3:
+		return invalid(fmt.Sprintf("WithBatching(%v) exceeds a third of the TTL of %v: lower it, or raise WithTTL",
+			s.batch, s.ttl))
+	}
+	return nil
+}
+
 func checkNamespace(namespace string) string {
 	if problems := validation.IsDNS1123Label(namespace); len(problems) > 0 {
 		return fmt.Sprintf("%q cannot name a namespace: %s", namespace, problems[0])

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -20,7 +21,10 @@ import (
 	"github.com/leaselock/leaselock"
 )
 
-const allocations = 200
+const (
+	allocations = 200
+	batch       = 250 * time.Millisecond
+)
 
 // A way is one way to keep allocations apart. Its guard is made once for each replica.
 type way struct {
@@ -47,6 +51,7 @@ var (
 	}}
 	blocking = way{name: "Do", guard: underLock(leaselock.Do)}
 	trying   = way{name: "TryDo on a Waitlist", waitlist: true, guard: underLock(leaselock.TryDo)}
+	batched  = way{name: "the same, batched", waitlist: true, guard: underLock(leaselock.TryDo, leaselock.WithBatching(batch))}
 )
 
 func underMutex(mu *sync.Mutex) guard {
@@ -147,7 +152,7 @@ func (r *rig) allocateAll(ctx context.Context, w way, replicas, workers int) (re
 		queues[i%replicas].Add(reconcile.Request{NamespacedName: types.NamespacedName{Name: fmt.Sprint("pod-", i)}})
 	}
 	t.left.Wait()
-	res := result{took: time.Since(start), requests: r.tap.Count() - requests}
+	res := result{took: time.Since(start), requests: r.tap.Count() - requests, mostTurns: mostRunsBetween(t.order)}
 	pool, err := pools.Get(ctx, t.key.Name, metav1.GetOptions{})
 	if err == nil && pool.Data["next"] != strconv.Itoa(allocations) {
 		err = fmt.Errorf("the pool has given out %s addresses", pool.Data["next"])
@@ -155,10 +160,62 @@ func (r *rig) allocateAll(ctx context.Context, w way, replicas, workers int) (re
 	return res, errors.Join(t.err, err)
 }
 
+// mostRunsBetween returns the most runs of allocations that any replica had while another was waiting for its next.
+func mostRunsBetween(order []int) (most int) {
+	runs := slices.Compact(order)
+	waitingSince := map[int]int{}
+	for i, replica := range runs {
+		counts := map[int]int{}
+		for _, other := range runs[waitingSince[replica]:i] {
+			counts[other]++
+			most = max(most, counts[other])
+		}
+		waitingSince[replica] = i + 1
+	}
+	return most
+}
+
+// besideEtcd has 4 Clients of 8 goroutines take one lock in a loop. Each goroutine needs an etcd session of its
+// own, since that mutex does not exclude those who share one.
+func besideEtcd(ctx context.Context, r *rig) error {
+	const clients, goroutines, rounds = 4, 8, 25
+	ourBatched := lock{"leaselock, batched", 1, joinWith(func(c *leaselock.Client, key types.NamespacedName) (*leaselock.Lock, error) {
+		return c.NewLock(key, leaselock.WithBatching(batch))
+	})}
+	results := map[string][]result{}
+	for range *runs {
+		for l, perClient := range map[*lock]int{&ourBatched: goroutines, &etcdMutex: 1} {
+			all, err := l.contenders(ctx, r, clients*goroutines/perClient)
+			if err != nil {
+				return err
+			}
+			res, err := r.play(*l, slices.Repeat(all, perClient), holdTime, func(_ int, c contender, section func()) (err error) {
+				for i := 0; i < rounds && err == nil; i++ {
+					err = c(ctx, section)
+				}
+				return err
+			})
+			r.hangUp()
+			if err != nil {
+				return err
+			}
+			results[l.name] = append(results[l.name], res)
+		}
+	}
+	for _, l := range []lock{ourBatched, etcdMutex} {
+		row(l.name, median(results[l.name]).describe(clients*goroutines*rounds))
+	}
+	atMost("time over that of etcd's mutex", ratio(median(results[ourBatched.name]).took, median(results[etcdMutex.name]).took), 1)
+	return nil
+}
+
 // allocate is the library's main job, end to end.
 func allocate(ctx context.Context, r *rig) error {
-	ways := []way{sharedMutex, retrying, blocking, trying}
-	for _, shape := range []struct{ replicas, workers int }{{1, 1}, {1, 8}, {4, 8}, {20, 4}} {
+	ways := []way{sharedMutex, retrying, blocking, trying, batched}
+	for _, shape := range []struct {
+		replicas, workers int
+		batchedLimit      float64
+	}{{1, 1, 1.15}, {1, 8, 1.15}, {4, 8, 1.4}, {20, 4, 1.7}} {
 		results := map[string][]result{}
 		for range *runs {
 			for _, w := range ways {
@@ -176,6 +233,13 @@ func allocate(ctx context.Context, r *rig) error {
 		}
 		atMost("TryDo's time over Do's", ratio(of(trying).took, of(blocking).took), 1.15)
 		atMost("TryDo's requests over Do's", per(of(trying).requests, of(blocking).requests), 1)
+		atMost("batched time over the mutex's", ratio(of(batched).took, of(sharedMutex).took), shape.batchedLimit)
+		if shape.replicas == 1 {
+			atMost("batched requests for each allocation", per(of(batched).requests, allocations), 0.1)
+			continue
+		}
+		atMost("batched time over that of retrying", ratio(of(batched).took, of(retrying).took), 1)
+		atMost("batches of one replica that another waited for", float64(of(batched).mostTurns), 1)
 	}
 	return nil
 }

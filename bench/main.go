@@ -30,6 +30,7 @@ var works = []struct {
 	{"nested", "200,000 re-entries of one hold, on a stub store", manyReentries},
 	{"waitlist", "10,000 requests on a Waitlist for 100 keys", waitlist},
 	{"allocate", "200 allocations from one pool, by replicas x workers", allocate},
+	{"batches", "4 Clients of 8 goroutines in a loop, batched", besideEtcd},
 	{"uncontended", "Uncontended acquire and release", uncontended},
 	{"burst", "16 arrive at once", burst},
 	{"loop", "16 in a loop, pausing 10 ms", loop},

@@ -2,6 +2,8 @@ package main
 
 import (
 	"context"
+	"errors"
+	"time"
 
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
@@ -16,7 +18,7 @@ import (
 
 const namespace = "default"
 
-// runManager returns once ctx has ended and every worker has released its lock.
+// runManager returns once ctx has ended and nothing of this process is left on any Lease.
 func runManager(ctx context.Context, cfg *rest.Config, metricsAddress string) error {
 	mgr, err := manager.New(cfg, manager.Options{
 		Cache:   cache.Options{DefaultNamespaces: map[string]cache.Config{namespace: {}}},
@@ -43,5 +45,9 @@ func runManager(ctx context.Context, cfg *rest.Config, metricsAddress string) er
 	if err != nil {
 		return err
 	}
-	return mgr.Start(ctx)
+	err = mgr.Start(ctx)
+	// Without this, what the Client still keeps would block other replicas until it expires.
+	flush, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
+	defer cancel()
+	return errors.Join(err, locks.Flush(flush))
 }

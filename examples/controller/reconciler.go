@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -42,7 +43,8 @@ func (r reconciler) Reconcile(ctx context.Context, req reconcile.Request) (recon
 	if poolName == "" || wanted.Data["address"] != "" {
 		return reconcile.Result{}, nil
 	}
-	lock, err := r.locks.NewLock(lockKey(req.Namespace, poolName))
+	// Under a backlog, the allocations of a quarter of a second share one acquisition.
+	lock, err := r.locks.NewLock(lockKey(req.Namespace, poolName), leaselock.WithBatching(250*time.Millisecond))
 	if err != nil {
 		return reconcile.Result{}, err
 	}

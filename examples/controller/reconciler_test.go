@@ -36,6 +36,9 @@ func expect(t *testing.T, r reconciler, name string, wantErr error, wantAddress 
 	if _, err := r.Reconcile(t.Context(), reconcile.Request{NamespacedName: key}); !errors.Is(err, wantErr) {
 		t.Fatalf("got the error %v, want %v", err, wantErr)
 	}
+	if err := r.locks.Flush(t.Context()); err != nil { // So that the next reconcile may be another process's.
+		t.Fatal(err)
+	}
 	var got allocation
 	if err := r.Get(t.Context(), key, &got); err != nil || got.Data["address"] != wantAddress {
 		t.Fatalf("got the address %q and %v, want %q", got.Data["address"], err, wantAddress)

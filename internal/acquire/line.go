@@ -21,8 +21,10 @@ type Lines struct {
 	// Tracker, if set, is told of each Tenure.
 	Tracker testhook.Tracker
 
-	mu    sync.Mutex
-	byKey map[types.NamespacedName]*line // only the keys in use
+	mu      sync.Mutex
+	byKey   map[types.NamespacedName]*line // only the keys in use
+	working int                            // how much work is going on in the background
+	flushes []*flush
 
 	// slot is the queue slot that this Client had last, plus one. Clients that each keep to their own do not
 	// collide, however old their view of the queue.
@@ -55,6 +57,7 @@ func (ls *Lines) with(key types.NamespacedName, change func(*line)) {
 	}
 	change(l)
 	l.advance()
+	ls.tellFlushesLocked()
 	if l.tries == 0 {
 		l.tried = nil
 	}
@@ -68,7 +71,11 @@ func (ls *Lines) with(key types.NamespacedName, change func(*line)) {
 
 func (l *line) advance() {
 	next := l.first()
-	if next != nil && l.front == nil && l.clearFor(next) {
+	switch {
+	case next == nil || l.front != nil:
+	case l.parked() != nil:
+		l.unpark(l.parked(), next)
+	case l.clearFor(next):
 		l.toFront(next)
 		next.wake()
 	}

@@ -15,19 +15,21 @@ type Place struct {
 	req     *Request
 	forTurn bool // the caller is not there, and will come once the Lease is kept for it
 	arrival Arrival
-	delay   time.Duration // how long a try has waited for the Client's other tries
+	stopped <-chan struct{} // closed once the caller has given up
+	delay   time.Duration   // how long a try has waited for the Client's other tries
 
 	// Lines.mu guards these.
 	hold      record.Hold // what it asks the server for
 	wake      func()      // called under the mutex when it comes to the front, and must not block
 	queued    *list.Element
 	cancelled bool
+	given     *Tenure     // a batch that has been passed to it
 	cautious  bool        // it waits for the Client's own shares, which the server no longer counts
 	inherited *txn.Result // how the request before its own ended; a release may have handed it the Lease
 }
 
 func newPlace(ctx context.Context, req *Request, forTurn bool) *Place {
-	p := &Place{req: req, forTurn: forTurn, arrival: Arrive()}
+	p := &Place{req: req, forTurn: forTurn, arrival: Arrive(), stopped: ctx.Done()}
 	p.hold = p.terms().newHold(ctx)
 	return p
 }
@@ -120,7 +122,7 @@ func (p *Place) awaitFront(ctx context.Context, atFront <-chan struct{}) error {
 		return err
 	}
 	// It may be getting the Lease this moment, and must then pass that on.
-	_ = p.req.Lines.Background(lingerTime+withdrawTime, func() error {
+	p.req.Lines.Background(lingerTime+withdrawTime, func() error {
 		<-atFront
 		_, _ = p.contend(ctx)
 		return nil
@@ -128,33 +130,53 @@ func (p *Place) awaitFront(ctx context.Context, atFront <-chan struct{}) error {
 	return err
 }
 
-// contend gets the Lease for the Place at the front. If it fails, the Place has left the line.
+// contend gets the Lease for a Place that has been woken. If it fails, the Place has left the line.
 func (p *Place) contend(ctx context.Context) (*Tenure, error) {
 	for {
-		c := newContender(ctx, p)
-		g, err := c.wait(ctx)
-		if err == nil {
-			if t := p.settle(ctx, g, nil); t != nil {
-				return t, nil
-			}
+		t, err := p.attempt(ctx)
+		if t != nil || err != nil {
+			return t, err
 		}
-		c.withdraw(ctx)
-		if err != nil {
-			p.leave(txn.View{})
-			return nil, err
-		}
-		// The server has let it in beside a share of this Client that is lost, but not yet released.
 		atFront := make(chan struct{}, 1)
 		p.with(func(l *line) {
 			p.hold = p.terms().newHold(ctx)
 			p.wake = func() { atFront <- struct{}{} }
-			p.cautious, p.inherited = true, nil
-			l.front, p.queued = nil, l.waiting.PushFront(p)
+			p.cautious, p.inherited, p.given = true, nil, nil
+			if l.front == p {
+				l.front = nil
+			}
+			p.queued = l.waiting.PushFront(p)
 		})
 		if err := p.awaitFront(ctx, atFront); err != nil {
 			return nil, err
 		}
 	}
+}
+
+// attempt returns neither a Tenure nor an error if p must wait in line again. Then the batch that it was given
+// has been lost, or the server has let it in beside a share of this Client that is lost, but not yet released.
+func (p *Place) attempt(ctx context.Context) (*Tenure, error) {
+	switch t := p.given; {
+	case t == nil:
+	case p.forTurn, ctx.Err() == nil && t.Err() == nil:
+		return t, nil
+	default:
+		t.Keep()
+		t.PassOn(ctx)
+		return nil, nil
+	}
+	c := newContender(ctx, p)
+	g, err := c.wait(ctx)
+	if err == nil {
+		if t := p.settle(ctx, g, nil); t != nil {
+			return t, nil
+		}
+	}
+	c.withdraw(ctx)
+	if err != nil {
+		p.leave(txn.View{})
+	}
+	return nil, err
 }
 
 // leave gives up the front. The next in line starts from seen, the Lease as p has just read it.

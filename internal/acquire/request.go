@@ -50,6 +50,7 @@ type Terms struct {
 	Meta            record.Meta
 	KeepAlive       bool
 	DeleteOnRelease bool
+	Batch           time.Duration // how long further holds may begin in one Tenure; zero for none
 }
 
 // ID returns the ID of the Lease that r asks for.

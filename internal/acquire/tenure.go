@@ -13,7 +13,8 @@ import (
 )
 
 // A Tenure is the time for which a Client has a Lease, from the grant to the release. Whether code is inside
-// is another matter: a turn is a Tenure that nobody has entered yet.
+// is another matter: a turn is a Tenure that nobody has entered yet, and a batch is one that several holds
+// pass through.
 type Tenure struct {
 	*session.Session
 	req     *Request
@@ -26,7 +27,12 @@ type Tenure struct {
 	told       string // what abandoned was, once code has been told
 	tokenSpent bool   // so the next hold needs a grant of its own
 
-	state state // Lines.mu guards it
+	// Lines.mu guards these.
+	state     state
+	stopped   <-chan struct{} // closed once the caller that it was offered to has given up
+	batchEnds time.Time       // after which no hold may begin in its batch
+	idle      *time.Timer     // ends a batch that nobody is inside
+	passedOn  chan struct{}   // closed once it has been released in the background
 }
 
 type state int
@@ -35,13 +41,15 @@ const (
 	taken   state = iota // code is inside, or about to be
 	offered              // a turn that waits for a worker
 	kept                 // a turn that its request is keeping
+	parked               // a batch between two holds
 	leaving
 )
 
 // settle turns a grant into a Tenure, in the place of replaced unless that is nil. It returns nil if the
 // Client's own Tenures leave no room.
 func (p *Place) settle(ctx context.Context, g Grant, replaced *Tenure) *Tenure {
-	t := &Tenure{req: p.req, terms: p.terms(), hold: p.hold, untrack: func() {}}
+	t := &Tenure{req: p.req, terms: p.terms(), hold: p.hold, untrack: func() {}, stopped: p.stopped}
+	t.batchEnds = time.Now().Add(t.terms.Batch)
 	t.Session = session.New(ctx, session.Config{
 		Lease: p.req.Lease, Hold: p.hold, KeepAlive: t.terms.KeepAlive, DeleteOnRelease: t.terms.DeleteOnRelease,
 	}, g.View)
@@ -68,7 +76,10 @@ func (p *Place) settle(ctx context.Context, g Grant, replaced *Tenure) *Tenure {
 		}
 		own, _ := g.Find(p.hold)
 		blocker := own.Blocking(p.hold.TTL)
-		l.drop(replaced)
+		if replaced != nil {
+			t.batchEnds = replaced.batchEnds
+			l.drop(replaced)
+		}
 		l.inside, l.blocker = append(l.inside, t), &blocker
 		if l.front == p {
 			l.front = nil
@@ -97,11 +108,11 @@ func (t *Tenure) Abandoned() string { return t.abandoned }
 // Window returns how long the Tenure may be kept with nobody inside.
 func (t *Tenure) Window() time.Duration { return t.hold.Margin() }
 
-// Used records that code has run inside.
-func (t *Tenure) Used() {
+// Used records that code has run inside, and whether that knows the token.
+func (t *Tenure) Used(tokenSpent bool) {
 	t.told = cmp.Or(t.abandoned, t.told)
 	t.abandoned = ""
-	t.tokenSpent = true
+	t.tokenSpent = tokenSpent
 }
 
 // Taken reports whether code is inside. It implements testhook.Tenure.
@@ -131,7 +142,20 @@ func (t *Tenure) Keep() { t.moveTo(kept, taken) }
 func (t *Tenure) Notice() { t.moveTo(kept, offered) }
 
 // Take makes a turn the caller's, who must then Use or Exit it. It reports false if the turn has ended.
-func (t *Tenure) Take() bool { return t.moveTo(taken, offered, kept) }
+func (t *Tenure) Take() (ok bool) {
+	t.with(func(*line) {
+		ok = t.state == offered || t.state == kept
+		if ok {
+			t.takeLocked()
+		}
+	})
+	return ok
+}
+
+func (t *Tenure) takeLocked() {
+	t.state = taken
+	t.stopIdleLocked()
+}
 
 // Use returns a Tenure that the caller of req can enter. That is t, with no request, if it is on req's terms and
 // its token is unspent. Otherwise one write replaces t. If Use fails, t is passed on.
@@ -166,15 +190,27 @@ func (t *Tenure) Replaced() {
 	}
 }
 
-// PassOn ends a turn that nobody has taken, in the background. If the release fails, the turn expires.
-func (t *Tenure) PassOn(ctx context.Context) {
-	if t.moveTo(leaving, offered, kept) {
-		_ = t.req.Lines.Background(0, func() error { return t.Exit(ctx) })
+// PassOn ends a Tenure that nobody has taken, in the background. If the release fails, the Lease expires.
+func (t *Tenure) PassOn(ctx context.Context) { t.with(func(*line) { t.passOnLocked(ctx) }) }
+
+func (t *Tenure) passOnLocked(ctx context.Context) {
+	if t.state != taken && t.state != leaving {
+		t.state = leaving
+		t.stopIdleLocked()
+		t.passedOn = t.req.Lines.startLocked(func() error { return t.release(ctx) })
 	}
 }
 
-// Exit ends a Tenure that the caller has taken. It frees the Lease, or hands it to the next in line.
+// Exit gives up a Tenure that the caller has taken. Unless its batch goes on, that releases it.
 func (t *Tenure) Exit(ctx context.Context) error {
+	if t.park(ctx) {
+		return nil
+	}
+	return t.release(ctx)
+}
+
+// release frees the Lease, or hands it to the next in line.
+func (t *Tenure) release(ctx context.Context) error {
 	t.Stop()
 	t.untrack()
 	var (

@@ -19,6 +19,9 @@ func (r *Request) Try(ctx context.Context, inTurn bool) (*Tenure, txn.View, erro
 	if ctx.Err() != nil {
 		return nil, txn.View{}, txn.Interrupted(ctx, nil)
 	}
+	if t := r.joinBatch(ctx); t != nil {
+		return t, txn.View{}, nil
+	}
 	p := newPlace(ctx, r, false)
 	if r.Limit != record.Exclusive && !inTurn {
 		done, err := p.awaitOtherTries(ctx)

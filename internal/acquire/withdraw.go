@@ -27,7 +27,7 @@ func (c *contender) withdraw(ctx context.Context) {
 	case !c.waiter.MayBeQueued():
 		return
 	}
-	_ = c.req.Lines.Background(withdrawTime, func() error { return c.takeOff(ctx, from, c.unsure) })
+	c.req.Lines.Background(withdrawTime, func() error { return c.takeOff(ctx, from, c.unsure) })
 }
 
 // sweepAfter deals with a join that had no answer, and so may land after its waiter has gone. Until it is too old

@@ -38,6 +38,7 @@ func (r Request) Run(ctx context.Context, retryAfter func(error) time.Duration) 
 		Kind: record.Claim, Holder: r.Identity, Nonce: chance.From(ctx).Nonce(),
 		TTL: r.TTL, Limit: r.Limit, Reason: r.Reason, Meta: r.Meta,
 	}}
+	r.EndBatch(ctx)
 	var ask *waitlist.Ask
 	if !r.ExtendOnly {
 		ask = waitlist.VisitIn(ctx).Ask(waitlist.Claim, waitlist.Want{Request: r.Request})

@@ -14,6 +14,7 @@ func Unclaim(ctx context.Context, req *acquire.Request) error {
 	if waitlist.VisitIn(ctx).Unclaiming(ctx, req.ID(), req.Identity) {
 		return nil
 	}
+	req.EndBatch(ctx)
 	v, err := end(ctx, req)
 	if err != nil {
 		return err

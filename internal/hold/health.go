@@ -15,7 +15,7 @@ type Health struct {
 func (hl *Health) lost(h *Hold) {
 	hl.mu.Lock()
 	defer hl.mu.Unlock()
-	if h.ended.Load() {
+	if h.hasEnded() {
 		return // It was found lost by its last Release, or just before.
 	}
 	if hl.due == nil {

@@ -7,7 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync/atomic"
+	"sync"
 	"time"
 
 	"github.com/leaselock/leaselock/internal/acquire"
@@ -40,12 +40,15 @@ type Hold struct {
 
 	lost    context.Context //nolint:containedctx // It ends if the hold is lost, and not when it is released.
 	setLost context.CancelCauseFunc
-	ended   atomic.Bool
+
+	mu        sync.Mutex
+	ended     bool
+	tokenRead bool
 }
 
 // Begin enters a Tenure that the caller has taken.
 func Begin(ctx context.Context, t *acquire.Tenure, cfg Config) *Hold {
-	h := &Hold{Config: cfg, tenure: t, abandoned: t.Abandoned()}
+	h := &Hold{Config: cfg, tenure: t, abandoned: t.Abandoned(), tokenRead: !t.Batched()}
 	h.lost, h.setLost = context.WithCancelCause(context.Background())
 	h.stay = t.Enter(session.Occupant{
 		MaxHold: cfg.MaxHold,
@@ -66,8 +69,23 @@ func (h *Hold) Base() *Hold { return h }
 // Stored returns what the hold's Tenure has on the Lease.
 func (h *Hold) Stored() record.Hold { return h.tenure.Hold() }
 
-// Token returns the hold's fencing token.
-func (h *Hold) Token() (int64, bool) { return h.tenure.Token(), true }
+// Token returns the hold's fencing token. The holds of a batch have one token between them, which belongs to the
+// one that reads it. So a hold that has ended without reading it has none.
+func (h *Hold) Token() (int64, bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.ended && !h.tokenRead {
+		return 0, false
+	}
+	h.tokenRead = true
+	return h.tenure.Token(), true
+}
+
+func (h *Hold) hasEnded() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.ended
+}
 
 // Slot returns the hold's slot, if it is a share.
 func (h *Hold) Slot() (int, bool) {
@@ -125,14 +143,17 @@ func (h *Hold) Renew(ctx context.Context) error {
 // End ends the hold's contexts, and then its Tenure. ran says whether the caller's code has been inside. If so,
 // keep is first offered the Tenure, and reports whether it has taken that.
 func (h *Hold) End(ctx context.Context, ran bool, keep func(*acquire.Tenure) bool) error {
-	h.ended.Store(true)
+	h.mu.Lock()
+	h.ended = true
+	tokenRead := h.tokenRead
+	h.mu.Unlock()
 	lost := h.explain(h.stay.Leave())
 	h.contexts.end(context.Canceled)
 	h.Health.released(h)
 	h.uncount()
 	defer h.Observer.Released(ctx, h.tenure.Token())
 	if ran {
-		h.tenure.Used()
+		h.tenure.Used(tokenRead)
 	}
 	if ran && lost == nil && keep(h.tenure) {
 		return nil

@@ -64,6 +64,9 @@ func (s *Session) Start() {
 	}
 }
 
+// Context returns a context that has the values of the one that the Session began with.
+func (s *Session) Context() context.Context { return s.alive }
+
 // Token returns the grant's fencing token.
 func (s *Session) Token() int64 { return s.grant.Token() }
 

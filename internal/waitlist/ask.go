@@ -139,6 +139,7 @@ func (a *Ask) takeTurn(req *acquire.Request) (*acquire.Tenure, *acquire.Request)
 		}
 	}
 	if p.turn == nil || !p.turn.Take() {
+		a.arrival = cmp.Or(r.arrival, a.arrival) // If its turn has ended early, that was not its fault.
 		r.giveUp(p)
 		return nil, nil
 	}

@@ -196,6 +196,9 @@ func (r *request) placeEnded(p *place, t *acquire.Tenure, err error) {
 
 func (r *request) gotTurn(p *place, t *acquire.Tenure) {
 	p.line, p.turn = nil, t
+	if len(combine(r.steps, nil)) > 1 {
+		t.Pin()
+	}
 	forAll := slices.ContainsFunc(r.steps, func(s *step) bool {
 		return s.goal.waits() && s.goal.forAll && s.goal.has(p.want.ID()) && r.next(s.goal) < len(s.goal.wants)
 	})

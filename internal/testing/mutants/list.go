@@ -7,11 +7,17 @@ const (
 	visit    = "internal/waitlist/visit.go"
 	ask      = "internal/waitlist/ask.go"
 	request  = "internal/waitlist/request.go"
+	batch    = "internal/acquire/batch.go"
 	handOver = "internal/queue/handover.go"
 )
 
 // mutants has the mutants that each test of the simulation must catch.
-var mutants = map[string][]mutant{"TestSimulation": ofTheProtocol, "TestControllers": ofTheWaitlist, "TestUnequalLatencies": ofFairness}
+var mutants = map[string][]mutant{
+	"TestSimulation": ofTheProtocol, "TestControllers": ofTheWaitlist, "TestUnequalLatencies": ofFairness,
+	"TestWaitsBehindBatches": {
+		{"a batch that never ends", []edit{{batch, "time.Now().Before(t.batchEnds) &&", "true &&"}, {batch, "time.Until(t.batchEnds))", "time.Hour)"}}},
+	},
+}
 
 var ofFairness = []mutant{
 	{"no allowance for a waiter that was overtaken", []edit{{"internal/queue/waiter.go", "\tif overtaken {", "\tif false {"}}},
@@ -77,6 +83,12 @@ var ofTheProtocol = []mutant{
 		{handOver, "known && later &&", "known && (later || true) &&"},
 		{"internal/acquire/wait.go", "if follows {", "if follows || true {"},
 	}},
+
+	// Batches
+	{"a batch that outlives its validity", []edit{{
+		"internal/session/stay.go", "\t\ts.stay = stay\n", "\t\ts.stay, s.last.Sent = stay, time.Now()\n",
+	}}},
+	{"a token used twice in a batch", []edit{{batch, "!t.Batched() || t.tokenSpent ||", "!t.Batched() ||"}}},
 
 	// Shares
 	{"one share more than the limit", []edit{{share, "len(limits) <= slices.Min(limits)", "len(limits) <= slices.Min(limits)*3/2"}}},

@@ -61,6 +61,8 @@ func (a *actor) work(key string) {
 		a.lockAll()
 	case choice == 4 && a.sharedCount[key] != nil:
 		a.shareCount(key)
+	case choice >= 9 && a.batched[key] != nil:
+		a.batch(key)
 	case choice < 9 && choice > 4 && a.hazards.names:
 		a.useNames()
 	default:
@@ -145,6 +147,30 @@ func (a *actor) briefly(l leaselock.Locker, parts map[string]limited) {
 	time.Sleep(a.workTime())
 	over.Store(true)
 	a.note(began, fmt.Sprint("briefly ", len(parts)), l.Release(held))
+}
+
+// batch takes a batched Lock several times running. Only some holds read their token.
+func (a *actor) batch(key string) {
+	l := a.batched[key]
+	for n := 1 + a.dice.below(6); n > 0 && !a.calm(); n-- {
+		began := a.tick()
+		held, err := l.Acquire(a.ctx)
+		if err != nil {
+			a.failed(a.ctx, began, key, false, err)
+			return
+		}
+		a.totals.batched.Add(1)
+		if a.dice.oneIn(3) {
+			a.enter(held, began, key, limited{Locker: l})
+			continue
+		}
+		a.begin(a.name, key, grant{}, func() bool { return held.Err() == nil })
+		time.Sleep(a.workTime())
+		a.note(began, key, l.Release(held))
+		if _, has := l.Token(held); has {
+			a.violate(a.name + " has a token after a hold that did not read it")
+		}
+	}
 }
 
 func (a *actor) shareCount(key string) {

@@ -43,6 +43,7 @@ const (
 type replica struct {
 	*fleet
 	identity string
+	batches  bool
 	client   *leaselock.Client
 	net      *network
 	queue    workqueue.TypedRateLimitingInterface[reconcile.Request]
@@ -60,7 +61,11 @@ type fleet struct {
 }
 
 func (r *replica) lockFor(key string, limit int) *leaselock.Lock {
-	l, err := r.client.NewLock(leaseKey(key), leaselock.WithMaxHold(maxKeep))
+	opts := []leaselock.Option{leaselock.WithMaxHold(maxKeep)}
+	if r.batches {
+		opts = append(opts, leaselock.WithBatching(100*time.Millisecond))
+	}
+	l, err := r.client.NewLock(leaseKey(key), opts...)
 	if limit > 0 {
 		l, err = r.client.NewSemaphore(leaseKey(key), limit, leaselock.WithMaxHold(maxKeep))
 	}
@@ -88,7 +93,7 @@ func (r *replica) inside(key string, g grant, going func() bool) (leave func()) 
 
 func (f *fleet) startReplica(ctx context.Context, id uint64) {
 	d := newDice(f.seed, 10*id)
-	r := &replica{fleet: f, identity: fmt.Sprint("p", id), jobs: map[string]*job{}}
+	r := &replica{fleet: f, identity: fmt.Sprint("p", id), batches: d.oneIn(3), jobs: map[string]*job{}}
 	r.net = &network{world: f.world, id: id, onJoin: func() {}}
 	r.client = f.connect(f.config(r.net, testenv.Clocks{}, true), false,
 		leaselock.WithIdentity(r.identity), leaselock.WithTTL(maxTTL), leaselock.WithLogger(logr.Discard()))

@@ -112,3 +112,47 @@ func TestUnequalLatencies(t *testing.T) {
 		t.Logf("%d requests, %d holds", sum.requests.Load(), sum.holds.Load())
 	})
 }
+
+// runBatches has Clients that always have a backlog take one key in batches, and times a waiter behind them.
+func (w *world) runBatches(t *testing.T) {
+	const batch, work, perHandOver = 250 * time.Millisecond, 40 * time.Millisecond, 50 * time.Millisecond
+	d := newDice(w.seed, 0)
+	w.t, w.start, w.inside = t, time.Now(), map[string][]insider{}
+	rivals, stop := context.WithCancel(t.Context())
+	race, clients := &race{world: w}, 1+d.below(4)
+	for id := range clients {
+		n := &network{world: w, id: d.uint64(), onJoin: func() {}}
+		c := w.connect(w.config(n, testenv.Clocks{}, true), false, leaselock.WithLogger(logr.Discard()))
+		l, err := c.NewLock(leaseKey("x"), leaselock.WithBatching(batch))
+		w.must(err)
+		for range 1 + id%3 {
+			own := newDice(w.seed, d.uint64())
+			ctx := chance.With(rivals, own.uint64)
+			w.actors.Go(func() {
+				for ctx.Err() == nil {
+					_ = leaselock.Do(ctx, l, race.section(l, 0, 0, own.upTo(work)))
+				}
+			})
+		}
+	}
+	l, limit, ctx := race.join(9, 0, []int{0, 64})
+	for range 3 {
+		time.Sleep(d.upTo(time.Second))
+		// The Client that has the Lease when the waiter joins may have begun another batch by then.
+		limited, cancel := context.WithTimeout(ctx, time.Duration(clients+1)*(batch+work+perHandOver))
+		if err := leaselock.Do(limited, l, race.section(l, limit, 0, 0)); err != nil {
+			w.violate(fmt.Sprintf("a waiter behind %d batches waited too long: %v", clients, err))
+		}
+		cancel()
+	}
+	stop()
+	w.actors.Wait()
+	time.Sleep(time.Minute)
+	w.checkQuiet()
+}
+
+func TestWaitsBehindBatches(t *testing.T) {
+	simulate(t, (*world).runBatches, func(sum *totals) {
+		t.Logf("%d requests, %d holds", sum.requests.Load(), sum.holds.Load())
+	})
+}

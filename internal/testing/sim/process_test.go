@@ -28,10 +28,10 @@ type process struct {
 	api *release.Client // the errors and functions of its version
 	ttl time.Duration
 
-	client      *leaselock.Client // nil in a release
-	names       *leaselock.Registry
-	locks       map[string][]limited
-	sharedCount map[string]*leaselock.Lock
+	client               *leaselock.Client // nil in a release
+	names                *leaselock.Registry
+	locks                map[string][]limited
+	sharedCount, batched map[string]*leaselock.Lock
 
 	stop func()
 }
@@ -92,7 +92,7 @@ func (w *world) newProcess(id uint64, identity string) *process {
 	p := &process{
 		world: w, api: presentAPI, ttl: maxTTL - time.Duration(d.below(3))*time.Second,
 		net:   &network{world: w, id: id, polls: d.oneIn(5), latency: time.Duration(d.below(3)) * 10 * time.Millisecond, onJoin: func() {}},
-		locks: map[string][]limited{}, sharedCount: map[string]*leaselock.Lock{},
+		locks: map[string][]limited{}, sharedCount: map[string]*leaselock.Lock{}, batched: map[string]*leaselock.Lock{},
 	}
 	cfg := w.config(p.net, w.wrongClocks(d), true)
 	if w.hazards.released && id != operatorID && d.oneIn(2) {
@@ -127,6 +127,10 @@ func (w *world) newProcess(id uint64, identity string) *process {
 			}
 			w.must(err)
 			p.locks[key] = append(p.locks[key], limited{l, limit})
+		}
+		if d.oneIn(2) {
+			p.batched[key], err = p.client.NewLock(leaseKey(key), leaselock.WithBatching(p.ttl/3))
+			w.must(err)
 		}
 		if d.oneIn(2) {
 			p.sharedCount[key], err = p.client.NewLock(leaseKey(key), append(opts, leaselock.WithSharedCount())...)

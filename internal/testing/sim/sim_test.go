@@ -56,7 +56,7 @@ const (
 	serveBound = maxDelay + 2*(maxTTL+maxTTL)
 )
 
-type totals struct{ requests, faults, crashes, holds, losses, claims, handOvers, turns, names atomic.Int64 }
+type totals struct{ requests, faults, crashes, holds, losses, claims, handOvers, turns, names, batched atomic.Int64 }
 
 type clockSort int
 
@@ -232,8 +232,8 @@ func simulate(t *testing.T, run func(*world, *testing.T), report func(*totals)) 
 func TestSimulation(t *testing.T) {
 	simulate(t, (*world).run, func(sum *totals) {
 		t.Logf("%d requests, %d faults, %d crashes, %d holds (%d lost), %d hand-overs, %d turns, %d Claim terms, "+
-			"%d uses of names", sum.requests.Load(), sum.faults.Load(), sum.crashes.Load(), sum.holds.Load(),
-			sum.losses.Load(), sum.handOvers.Load(), sum.turns.Load(), sum.claims.Load(), sum.names.Load())
+			"%d uses of names, %d batched holds", sum.requests.Load(), sum.faults.Load(), sum.crashes.Load(), sum.holds.Load(),
+			sum.losses.Load(), sum.handOvers.Load(), sum.turns.Load(), sum.claims.Load(), sum.names.Load(), sum.batched.Load())
 		rarest := min(sum.crashes.Load(), sum.losses.Load(), sum.claims.Load(), sum.turns.Load(), sum.handOvers.Load())
 		if *schedules >= defaultSchedules && !t.Failed() && rarest == 0 {
 			t.Error("the schedules are too gentle to show anything")
