@@ -44,6 +44,7 @@ func (c *Client) claim(ctx context.Context, at site, key types.NamespacedName, h
 	s.identity = holder
 	req := claim.Request{
 		Request: c.request(key, s), ExtendOnly: at == atExtend, RenewBelow: s.renewBelow, MaxHold: s.maxHold,
+		Payload: s.payload, Object: s.holderObject,
 	}
 	if s.holderGone != nil {
 		req.Gone = func(ctx context.Context, v txn.View, h record.Holding) (bool, error) {

@@ -3,6 +3,7 @@ package leaselock_test
 import (
 	"encoding/json"
 	"fmt"
+	"maps"
 	"os"
 	"regexp"
 	"strings"
@@ -11,7 +12,10 @@ import (
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes/scheme"
+	controllerfake "sigs.k8s.io/controller-runtime/pkg/client/fake"
 
 	"github.com/leaselock/leaselock"
 )
@@ -71,6 +75,13 @@ func TestWhatIsStored(t *testing.T) {
 		shares.peer("a").claim("machine-0", anHour, leaselock.WithLimit(2))
 		shares.stores("format-2/shares")
 
+		node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "node-a", UID: "uid-a"}}
+		asNode := leaselock.WithHolderObject(node, scheme.Scheme, controllerfake.NewClientBuilder().WithObjects(node).Build())
+		e.at("data").peer("a").claim("node-a", anHour, asNode, data("v"))
+		e.at("data").stores("format-3/data")
+		e.at("data-share").peer("a").claim("node-a", anHour, asNode, data("v"), leaselock.WithLimit(3))
+		e.at("data-share").stores("format-3/data-share")
+
 		r, err := e.peer("a").NewRegistry("my-type")
 		must(t, err)
 		must(t, r.Register(e.Context(), "default", "the-name", app1))
@@ -84,6 +95,18 @@ func TestWhatIsStored(t *testing.T) {
 		_, err = l.SoftObtain(labels)
 		must(t, err)
 		equal(t, "labels", fmt.Sprint(labels), "map[leaselock-expiry:946688400 leaselock-holder:east]")
+
+		// A Lock takes over from a dead holder, and the waiter behind it has its entry dropped once.
+		over := e.at("overtaken")
+		over.peer("a").claim("dead", leaselock.WithTTL(time.Second))
+		e.acquire(e.Context(), over.peer("node-a").lock())
+		e.start(e.Context(), over.peer("node-b").lock())
+		synctest.Wait()
+		over.edit(func(l *coordinationv1.Lease) {
+			maps.DeleteFunc(l.Annotations, func(key, _ string) bool { return slotNumbers.MatchString(key) })
+		})
+		synctest.Wait()
+		over.stores("format-3/overtaken")
 	})
 }
 
@@ -94,6 +117,8 @@ func TestWhatWasStoredIsRead(t *testing.T) {
 			"format-1/name": "none []", "format-1/name-locked": "locked []",
 			"format-2/lock": "node-a [node-b]upgrade", "format-2/free": " []", "format-2/claim": "machine-0 []",
 			"format-2/handed": "node-b []", "format-2/shares": "leaselock-shares [] node-a:0/64:backup machine-0:1/2:",
+			"format-3/data": "node-a []v", "format-3/data-share": "leaselock-shares [] node-a:0/3:v",
+			"format-3/overtaken": "node-a [node-b]",
 		} {
 			lease := &coordinationv1.Lease{}
 			must(e.T, json.Unmarshal([]byte(golden(e.T, name+".json")), lease))
@@ -102,9 +127,9 @@ func TestWhatWasStoredIsRead(t *testing.T) {
 			must(e.T, err)
 			a := e.at(lease.Name).peer("a")
 			s := a.inspect()
-			got, blocker := fmt.Sprint(s.Holder, " ", s.Waiters, s.Reason), s.Holder
+			got, blocker := fmt.Sprint(s.Holder, " ", s.Waiters, s.Reason+s.Data["k"]), s.Holder
 			for _, share := range s.Shares {
-				got, blocker = got+fmt.Sprintf(" %s:%d/%d:%s", share.Holder, share.Slot, share.Limit, share.Reason), s.Shares[0].Holder
+				got, blocker = got+fmt.Sprintf(" %s:%d/%d:%s", share.Holder, share.Slot, share.Limit, share.Reason+share.Data["k"]), s.Shares[0].Holder
 			}
 			equal(e.T, name, got, want)
 			if blocker != "" && (len(s.Shares) == 0 || e.plane == nil) { // Shares go by their own times, which to a server are long past.

@@ -4,13 +4,19 @@ package leaselock_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes/scheme"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
@@ -18,7 +24,7 @@ import (
 	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
-// These take the whole machine, or much real time, so .ci/deep runs them.
+// These take the whole machine, much real time or a further server, so .ci/deep runs them.
 
 func TestHundredsOfPodsAllFinishOnARealServer(t *testing.T) {
 	e := serverEnv(t)
@@ -96,4 +102,31 @@ func TestABurstOnAFakeDoesNotOverrunAWaiter(t *testing.T) {
 			e.granted(b)
 		})
 	}
+}
+
+func TestTheGarbageCollectorDeletesALeaseOnlyWithItsOwner(t *testing.T) {
+	e := serverEnv(t)
+	binaries, err := testenv.Binaries(t.Context(), os.Stderr)
+	must(t, err)
+	kubeconfig, err := e.plane.Kubeconfig()
+	must(t, err)
+	collector := exec.CommandContext(t.Context(), filepath.Join(binaries, "kube-controller-manager"),
+		"--kubeconfig="+kubeconfig, "--controllers=garbagecollector", "--leader-elect=false", "--secure-port=0")
+	must(t, collector.Start())
+	t.Cleanup(func() { _ = collector.Wait() }) // The test's context has killed it.
+
+	owner, stranger := configMap(e.key.Namespace, "owner"), configMap(e.plane.Namespace(t), "owner")
+	must(t, errors.Join(e.ctrl.Create(t.Context(), owner), e.ctrl.Create(t.Context(), stranger)))
+	a := e.peer("a")
+	a.claim("a", anHour, leaselock.WithOwner(owner, scheme.Scheme))
+	unchecked := e.at("unchecked").peerSharing(a)
+	wantErr(t, unchecked.tryClaim("a", anHour, leaselock.WithOwner(stranger, scheme.Scheme)), leaselock.ErrInvalid)
+
+	// This is what that check prevents. It also shows that the collector is at work.
+	unchecked.claim("a", anHour, leaselock.WithOwnerReference(
+		metav1.OwnerReference{APIVersion: "v1", Kind: "ConfigMap", Name: stranger.Name, UID: stranger.UID}))
+	testenv.Eventually(t, "the held Lease to be collected", func() bool { return unchecked.e.lease() == nil })
+	equal(t, "the holder while the owner exists", e.holder(), "a")
+	must(t, e.ctrl.Delete(t.Context(), owner))
+	testenv.Eventually(t, "the Lease to go with its owner", func() bool { return e.lease() == nil })
 }

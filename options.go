@@ -11,8 +11,11 @@ import (
 	"github.com/go-logr/logr"
 	"github.com/prometheus/client_golang/prometheus"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/tools/events"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/leaselock/leaselock/internal/claim"
 	"github.com/leaselock/leaselock/internal/record"
 )
 
@@ -82,6 +85,10 @@ type settings struct {
 	sharedCount     bool
 	deleteOnRelease bool
 	noExpiry        bool
+
+	payload        record.Payload
+	holderObject   *claim.HolderObject
+	ownerNamespace string // of the object given to WithOwner, if that has one
 
 	holderGone func(context.Context, Status) (bool, error)
 	namePrefix string
@@ -262,12 +269,26 @@ func WithAnnotations(annotations map[string]string) Option {
 	})
 }
 
-// WithOwnerReference has the Lease collected with its owner. Name the guarded object, never the holder:
-// deleting a past holder would delete its successor's Lease.
+// WithOwner has the Lease deleted when obj is, by the garbage collector. Name the object that the lock guards,
+// never the holder: deleting a past holder would delete its successor's Lease.
+//
+// obj must have a UID and a type that scheme knows, and be cluster-scoped or in the Lease's namespace.
+func WithOwner(obj client.Object, scheme *runtime.Scheme) Option {
+	ref, problem := identify(obj, scheme)
+	return option("WithOwner", atRenewal|atRegistry, func(s *settings) string {
+		s.meta.Owner = &metav1.OwnerReference{APIVersion: ref.APIVersion, Kind: ref.Kind, Name: ref.Name, UID: ref.UID}
+		s.ownerNamespace = ref.Namespace
+		return cmp.Or(problem, checkOwner(*s.meta.Owner))
+	})
+}
+
+// WithOwnerReference is [WithOwner] for a reference that the caller has built. Prefer WithOwner: a reference does
+// not say its owner's namespace, so this option cannot check it. If that is not the Lease's namespace, the garbage
+// collector deletes the Lease while it is held, and a second holder enters.
 func WithOwnerReference(owner metav1.OwnerReference) Option {
 	own := owner.DeepCopy()
 	return option("WithOwnerReference", atRenewal|atRegistry, func(s *settings) string {
-		s.meta.Owner = own
+		s.meta.Owner, s.ownerNamespace = own, ""
 		return checkOwner(*own)
 	})
 }
@@ -325,6 +346,38 @@ func WithTakeoverIf(gone func(ctx context.Context, held Status) (bool, error)) O
 			return "the function is nil: pass one, or leave the option out"
 		}
 		return ""
+	})
+}
+
+// WithData stores data with a Claim, in the same write that begins or renews it. It may take up to 1 KiB as
+// JSON. The Claim keeps it until it is given other data, which may be empty, and it ends with the Claim.
+// [Status.Data] shows it to anyone who can read the Lease, so it is no place for a secret.
+func WithData(data map[string]string) Option {
+	data = maps.Clone(data)
+	return option("WithData", atClaim|atExtend, func(s *settings) string {
+		var size int
+		s.payload, size = s.payload.WithData(data)
+		return checkData(data, size)
+	})
+}
+
+// WithHolderObject ties a Claim to obj, such as a Node, so that it needs no finalizer. A Claim with this option
+// takes over from one whose object is gone or has another UID. An object that is only terminating keeps its Claim.
+//
+// No Claim begins for an object that is gone, replaced or terminating. That error matches [ErrNotHeld], and
+// satisfies apierrors.IsNotFound if the object is gone. A renewal reads no object.
+//
+// live must read from the API server, as a manager's GetAPIReader does, and needs the verb get on the holders'
+// kinds. A read that fails is an error, and never proof that an object is gone.
+func WithHolderObject(obj client.Object, scheme *runtime.Scheme, live client.Reader) Option {
+	ref, problem := identify(obj, scheme)
+	if isNil(live) {
+		problem = "the Reader is nil: pass one, such as a manager's GetAPIReader()"
+	}
+	return option("WithHolderObject", atClaim|atExtend, func(s *settings) string {
+		s.payload = s.payload.WithObject(ref)
+		s.holderObject = &claim.HolderObject{Object: ref, Live: live}
+		return problem
 	})
 }
 

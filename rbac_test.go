@@ -97,7 +97,7 @@ var features = map[string]func(e *env, user *peer){
 func TestEachFeatureNeedsExactlyItsDocumentedVerbs(t *testing.T) {
 	t.Parallel()
 	documented := documentedVerbs(t)
-	equal(t, "rows in docs/rbac.md", len(documented), len(features)+2) // Labels and Events need verbs on other resources.
+	equal(t, "rows in docs/rbac.md", len(documented), len(features)+3) // Three need verbs on other resources.
 	for name, use := range features {
 		t.Run(name, func(t *testing.T) {
 			e := onServer(t)

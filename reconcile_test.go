@@ -431,6 +431,7 @@ func TestWaitsOnTheListShowInTheMetrics(t *testing.T) {
 		e.waitlisted(true, served.onceEach(always(e.peer("a", leaselock.WithMetrics(registry)).lock()))).add("r0", "r1")
 		time.Sleep(2 * time.Second)
 		equal(e.T, "waiters", gather(e.T, registry)["waiters"], 2)
+		equal(e.T, "the longest wait", gather(e.T, registry)["longest_wait_seconds"], 2)
 		release()
 		synctest.Wait()
 		equal(e.T, "waiters afterwards", gather(e.T, registry)["waiters"], 0)

@@ -24,6 +24,8 @@ type Status struct {
 	Holder string
 	// Reason is what the holder gave to [WithReason].
 	Reason string
+	// Data is a copy of what the holder of a Claim gave to [WithData]. It is nil if there is none.
+	Data map[string]string
 	// Acquired and Renewed are the times that the holder wrote. They are zero if it wrote none.
 	Acquired, Renewed time.Time
 	// Expires is the earliest that the hold can end, by the local clock: a holder counts on it until then.
@@ -118,6 +120,7 @@ func (s Status) of(v txn.View, h record.Holding, maxHold time.Duration) Status {
 	s.seen = &sighted{lease: v.Record, holdings: []record.Holding{h}}
 	s.Holder, s.Reason, s.Slot, s.Limit = h.Name(), h.Reason, h.Slot, h.Limit
 	s.Acquired, s.Renewed, s.Expired = h.Acquired, h.Renewed, v.UntilExpired(h) <= 0
+	s.Data = h.Payload.Data()
 	left := v.UntilLapsed(h)
 	if left != record.Forever {
 		s.Expires = v.Now.Local.Round(0).Add(left)

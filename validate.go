@@ -13,9 +13,12 @@ import (
 	apivalidation "k8s.io/apimachinery/pkg/api/validation"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	metav1validation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 
 	"github.com/leaselock/leaselock/internal/record"
 )
@@ -46,6 +49,11 @@ func (s settings) resolveNamespace(namespace string) (string, error) {
 	}
 	if problem := checkNamespace(namespace); problem != "" {
 		return "", invalid(problem)
+	}
+	// A Client's owner matters only to the calls that store it.
+	if s.site&(atLocks|atClaim|atExtend|atRegistry) != 0 && s.ownerNamespace != "" && s.ownerNamespace != namespace {
+		return "", invalid(fmt.Sprintf("WithOwner: the owner is in the namespace %q, so the garbage collector would "+
+			"delete a Lease in %q while it is held: keep the Lease beside its owner", s.ownerNamespace, namespace))
 	}
 	return namespace, nil
 }
@@ -143,6 +151,37 @@ func checkAnnotations(annotations map[string]string) string {
 		return fmt.Sprintf("annotations take %d bytes: keep them to %d", size, maxAnnotations)
 	}
 	return describe(apivalidation.ValidateAnnotations(annotations, field.NewPath("annotations")))
+}
+
+func checkData(data map[string]string, size int) string {
+	if size > record.MaxData {
+		return fmt.Sprintf("the data takes %d bytes as JSON: keep it to %d", size, record.MaxData)
+	}
+	for key, value := range data {
+		if !utf8.ValidString(key) || !utf8.ValidString(value) {
+			return fmt.Sprintf("the entry %q is not UTF-8: encode it", key)
+		}
+	}
+	return ""
+}
+
+// identify returns what identifies obj, or else the problem.
+func identify(obj client.Object, scheme *runtime.Scheme) (record.Object, string) {
+	if isNil(obj) || scheme == nil {
+		return record.Object{}, "the object or the scheme is nil: pass both"
+	}
+	kind, err := apiutil.GVKForObject(obj, scheme)
+	if err != nil {
+		return record.Object{}, fmt.Sprintf("add the object's type to the scheme: %v", err)
+	}
+	if obj.GetName() == "" || obj.GetUID() == "" {
+		return record.Object{}, "the object has no name or no UID: pass one that was read from the API server, " +
+			"and in a test on a fake client set its UID"
+	}
+	return record.Object{
+		APIVersion: kind.GroupVersion().String(), Kind: kind.Kind,
+		Namespace: obj.GetNamespace(), Name: obj.GetName(), UID: obj.GetUID(),
+	}, ""
 }
 
 func checkOwner(owner metav1.OwnerReference) string {

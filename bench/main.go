@@ -41,6 +41,7 @@ var works = []struct {
 	{"reentry", "Re-entry", reentry},
 	{"shares", "Uncontended permits and reads", shares},
 	{"readers", "Many readers enter at once", readers},
+	{"data", "A renewal among 64 Claims with data", withData},
 	{"permits", "16 in a loop on 4 permits, holding for 200 ms", permits},
 	{"sixtyfour", "64 shares held for a minute", manyShares},
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -106,13 +107,13 @@ func manyShares(ctx context.Context, r *rig) error {
 	requests := r.tap.Count() - before
 	r.tap.Set(nil)
 	close(done)
-	if err := group.Wait(); err != nil {
-		return err
-	}
-	row(ours.name, fmt.Sprintf("%d renewals in %d requests", stored.Load(), requests))
+	start := time.Now()
+	err = group.Wait()
+	row(ours.name, fmt.Sprintf("%d renewals in %d requests; all released at once in %.1f s",
+		stored.Load(), requests, time.Since(start).Seconds()))
 	atMost("shares lost", float64(lost.Load()), 0)
 	atMost("requests per renewal", per(requests, int(stored.Load())), 1.2)
-	return nil
+	return err
 }
 
 func countStored(n *atomic.Int32) testenv.Hook {
@@ -201,4 +202,28 @@ func tryingReaders(ctx context.Context, r *rig, n int) (writes int, _ error) {
 		err = errors.Join(err, l.Release(held))
 	}
 	return writes, err
+}
+
+// withData times the renewal of one of 64 shares, without data and with the most that each may have.
+func withData(ctx context.Context, r *rig) error {
+	defer r.hangUp()
+	c, err := r.newClient()
+	if err != nil {
+		return err
+	}
+	for _, size := range []int{0, 1000} {
+		key := r.newKey()
+		var renewals []result
+		for i := range 2 * 64 {
+			requests, start := r.tap.Count(), time.Now()
+			_, err := c.Claim(ctx, key, fmt.Sprint("node-", i%64), leaselock.WithLimit(64), leaselock.WithTTL(time.Hour),
+				leaselock.WithData(map[string]string{"k": strings.Repeat("x", size)}))
+			if err != nil {
+				return err
+			}
+			renewals = append(renewals, result{took: time.Since(start), requests: r.tap.Count() - requests})
+		}
+		row(fmt.Sprint(size, " bytes each"), median(renewals[64:]).describe(1))
+	}
+	return nil
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"sync"
 	"testing"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -30,9 +31,8 @@ func TestStories(t *testing.T) {
 	objects := plane.Clientset().CoreV1().ConfigMaps(metav1.NamespaceDefault)
 	kubeconfig, err := plane.Kubeconfig()
 	must(t, err)
-	for _, name := range []string{"controller", "clusterinit", "fencing", "labels", "move", "reboot", "remediation"} {
+	tell := func(name string) {
 		t.Run(name, func(t *testing.T) {
-			must(t, objects.DeleteCollection(t.Context(), metav1.DeleteOptions{}, metav1.ListOptions{}))
 			_, err := os.ReadDir(name) // So that go test's cache sees a change to the example.
 			must(t, err)
 			want, err := os.ReadFile(filepath.Join("testdata", name+".txt"))
@@ -45,5 +45,13 @@ func TestStories(t *testing.T) {
 				t.Fatalf("error %v, and the output\n%s\nwant\n%s", err, got, want)
 			}
 		})
+	}
+	tell("controller")
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	wg.Go(func() { tell("reboot") }) // It mostly waits, and uses no ConfigMaps.
+	for _, name := range []string{"clusterinit", "fencing", "labels", "move", "remediation"} {
+		must(t, objects.DeleteCollection(t.Context(), metav1.DeleteOptions{}, metav1.ListOptions{}))
+		tell(name)
 	}
 }

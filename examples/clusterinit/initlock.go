@@ -6,8 +6,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes/scheme"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/leaselock/leaselock"
@@ -34,7 +34,7 @@ func (l initLock) tryLock(ctx context.Context, c *cluster, machineName string) (
 	_, err := l.leases.Claim(ctx, leaseKey(c), machineName,
 		leaselock.WithoutExpiry(),
 		leaselock.WithLabels(map[string]string{"cluster.x-k8s.io/cluster-name": c.Name}),
-		leaselock.WithOwnerReference(metav1.OwnerReference{APIVersion: "v1", Kind: "ConfigMap", Name: c.Name, UID: c.UID}),
+		leaselock.WithOwner(c, scheme.Scheme),
 		leaselock.WithTakeoverIf(func(ctx context.Context, held leaselock.Status) (bool, error) {
 			err := l.reader.Get(ctx, types.NamespacedName{Namespace: c.Namespace, Name: held.Holder}, &machine{})
 			return apierrors.IsNotFound(err), client.IgnoreNotFound(err)

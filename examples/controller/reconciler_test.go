@@ -126,7 +126,7 @@ func TestARequestComesBackOnItsTurn(t *testing.T) {
 	}
 	release()
 	next, _ := queue.Get()
-	if result, err := wrapped.Reconcile(t.Context(), next); err != nil || !result.IsZero() {
+	if result, err := wrapped.Reconcile(t.Context(), next); err != nil || result.RequeueAfter != 0 {
 		t.Fatal("want success on its turn, got", result, err)
 	}
 	expect(t, r, "b", nil, "10.0.0.2")

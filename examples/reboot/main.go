@@ -1,101 +1,129 @@
-// Command reboot lets at most two nodes reboot at once. Each node's agent is a process that is killed by the
-// reboot, and that finds its slot again afterwards. The part to copy is mayReboot.
+// Command reboot runs an operator that reboots at most one node in each zone, and three in the cluster. It starts
+// two replicas, and kills one. The parts to copy are reconciler.go, reconciler_test.go and manager.go.
 package main
 
 import (
-	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
-	"time"
+	"strings"
 
+	"github.com/go-logr/logr"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/clientcmd"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
 
-	"github.com/leaselock/leaselock"
 	"github.com/leaselock/leaselock/internal/testing/demo"
 )
 
-const envNode, envKubeconfig = "REBOOT_NODE", "REBOOT_KUBECONFIG"
-
-var reboots = types.NamespacedName{Namespace: "default", Name: "reboots"}
-
-// mayReboot claims a share under the node's name, so that it outlives this process, and is never given twice.
-// Once the node is healthy again, call Unclaim.
-func mayReboot(ctx context.Context, locks *leaselock.Client, node string) (slot int, ok bool, err error) {
-	status, err := locks.Claim(ctx, reboots, node, leaselock.WithLimit(2), leaselock.WithoutExpiry(), leaselock.WithReason("kernel upgrade"))
-	if errors.Is(err, leaselock.ErrHeld) {
-		return 0, false, nil
-	}
-	return status.Slot, err == nil, err
-}
+// asReplica has the path of a kubeconfig, in a process that is one of the operator's replicas.
+const asReplica = "REBOOT_REPLICA_KUBECONFIG"
 
 func main() {
-	if !ranAsAgent() {
+	kubeconfig := os.Getenv(asReplica)
+	if kubeconfig == "" {
 		demo.Main(story)
+		return
 	}
+	ctrllog.SetLogger(logr.Discard())
+	cfg, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
+	if err == nil {
+		cfg.QPS = -1
+		err = runManager(context.Background(), cfg)
+	}
+	fmt.Fprintln(os.Stderr, err)
+	os.Exit(1)
 }
 
-// ranAsAgent is a node's agent, if this process was started as one. It reports to its parent, and waits to be killed.
-func ranAsAgent() bool {
-	node := os.Getenv(envNode)
-	if node == "" {
-		return false
+// startReplica starts a process that runs until kill is called.
+func startReplica(ctx context.Context, s demo.Stage) (kill func(), _ error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
 	}
-	fmt.Println(agent(node))
-	time.Sleep(time.Minute)
-	return true
+	cmd := exec.CommandContext(ctx, self)
+	cmd.Env, cmd.Stderr = append(os.Environ(), asReplica+"="+s.Kubeconfig), os.Stderr
+	return func() {
+		_ = cmd.Process.Kill() // It may have been killed already.
+		_ = cmd.Wait()
+	}, cmd.Start()
 }
 
-func agent(node string) string {
-	cfg, err := clientcmd.BuildConfigFromFlags("", os.Getenv(envKubeconfig))
-	if err != nil {
-		return err.Error()
+// newNode returns a node that wants a reboot. The first letter of its name is its zone.
+func newNode(name string) *corev1.Node {
+	return &corev1.Node{ObjectMeta: metav1.ObjectMeta{
+		Name: name, UID: types.UID(name),
+		Labels: map[string]string{corev1.LabelTopologyZone: name[:1]}, Annotations: map[string]string{stateKey: wanted},
+	}}
+}
+
+// describe returns what a node's condition says, and whether it is cordoned.
+func describe(node *corev1.Node) string {
+	text := "nothing"
+	for _, c := range node.Status.Conditions {
+		if c.Type == condition {
+			text = c.Message
+		}
 	}
-	locks, err := leaselock.NewForConfig(cfg)
-	if err != nil {
-		return err.Error()
+	if node.Spec.Unschedulable {
+		text += ", cordoned"
 	}
-	slot, ok, err := mayReboot(context.Background(), locks, node)
-	switch {
-	case err != nil:
-		return err.Error()
-	case !ok:
-		return "must wait"
-	}
-	return fmt.Sprint("has slot ", slot)
+	return text
+}
+
+// setState does what a person or a node's agent would.
+func setState(ctx context.Context, c client.Client, name, state string) error {
+	node := newNode(name)
+	patch := client.MergeFrom(node.DeepCopy())
+	node.Annotations[stateKey] = state
+	return c.Patch(ctx, node, patch)
 }
 
 func story(ctx context.Context, s demo.Stage) error {
-	self, selfErr := os.Executable()
-	locks, err := leaselock.NewForConfig(s.Config())
-	if err := errors.Join(selfErr, err); err != nil {
+	// await waits for a node's description to begin with want, and tells it.
+	await := func(name, want string) error {
+		node := &corev1.Node{}
+		err := demo.Until(ctx, func() (bool, error) {
+			err := s.Admin.Get(ctx, types.NamespacedName{Name: name}, node)
+			return strings.HasPrefix(describe(node), want), err
+		})
+		s.Say(name+":", describe(node))
 		return err
 	}
-	ask := func(node, when string) error {
-		cmd := exec.CommandContext(ctx, self)
-		cmd.Env = append(os.Environ(), envNode+"="+node, envKubeconfig+"="+s.Kubeconfig)
-		output, err := cmd.StdoutPipe()
-		if err == nil {
-			err = cmd.Start()
-		}
-		if err != nil {
-			return err
-		}
-		answer, _, err := bufio.NewReader(output).ReadLine()
-		s.Say(when+":", node, string(answer))
-		err = errors.Join(err, cmd.Process.Kill())
-		_ = cmd.Wait() // It says that the agent was killed.
+	add := func(name, want string) error {
+		node := newNode(name)
+		node.Spec.Unschedulable = name == "b1"
+		return cmp.Or(s.Admin.Create(ctx, node), await(name, want))
+	}
+
+	killFirst, err := startReplica(ctx, s)
+	if err != nil {
 		return err
 	}
+	defer killFirst()
+	if err := errors.Join(add("a1", "it has"), add("b1", "it has")); err != nil {
+		return err
+	}
+	killSecond, err := startReplica(ctx, s)
+	if err != nil {
+		return err
+	}
+	defer killSecond()
+	if err := errors.Join(add("c1", "it has"), add("a2", "waiting")); err != nil {
+		return err
+	}
+
+	s.Say("the first replica is killed, b1 comes back, and a1 is deleted")
+	killFirst()
 	return errors.Join(
-		ask("node-a", "at first"),
-		ask("node-b", "at first"),
-		ask("node-c", "with both agents killed"),
-		ask("node-b", "after its reboot"),
-		locks.Unclaim(ctx, reboots, "node-b"),
-		ask("node-c", "once node-b is healthy"),
+		setState(ctx, s.Admin, "b1", rebooted), await("b1", "done"),
+		s.Admin.Delete(ctx, newNode("a1")), await("a2", "it has"),
+		setState(ctx, s.Admin, "a2", rebooted), await("a2", "done"),
 	)
 }

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
@@ -44,7 +43,7 @@ func (r remediator) Reconcile(ctx context.Context, req reconcile.Request) (recon
 	status, err := r.leases.Claim(ctx, leaseKey(node.Name), holder,
 		leaselock.WithTTL(timeout+time.Minute),
 		leaselock.WithMaxHold(3*timeout),
-		leaselock.WithOwnerReference(metav1.OwnerReference{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID}))
+		leaselock.WithOwner(&node, r.Scheme()))
 	var held *leaselock.HeldError
 	switch {
 	case errors.As(err, &held):

@@ -21,6 +21,8 @@ type Request struct {
 	*acquire.Request
 	ExtendOnly          bool
 	RenewBelow, MaxHold time.Duration // zero for none
+	Payload             record.Payload
+	Object              *HolderObject // nil for none
 	// Gone, if set, reports whether the holder of another's live Claim no longer exists.
 	Gone func(context.Context, txn.View, record.Holding) (bool, error)
 }
@@ -36,7 +38,7 @@ type Result struct {
 func (r Request) Run(ctx context.Context, retryAfter func(error) time.Duration) (Result, error) {
 	c := &claimer{Request: r, hold: record.Hold{
 		Kind: record.Claim, Holder: r.Identity, Nonce: chance.From(ctx).Nonce(),
-		TTL: r.TTL, Limit: r.Limit, Reason: r.Reason, Meta: r.Meta,
+		TTL: r.TTL, Limit: r.Limit, Reason: r.Reason, Meta: r.Meta, Payload: r.Payload,
 	}}
 	r.EndBatch(ctx)
 	var ask *waitlist.Ask
@@ -52,7 +54,7 @@ func (r Request) Run(ctx context.Context, retryAfter func(error) time.Duration) 
 	switch {
 	case err == nil:
 		ask.Served(c.began && c.turn != nil)
-	case errors.Is(err, errs.ErrHeld) && r.Gone != nil:
+	case errors.Is(err, errs.ErrHeld) && r.takesOver():
 		// Only a reconcile can find that the holder has gone, so it comes back as soon as it may.
 		err = ask.Refused(ctx, r.ID(), view, err, 0)
 	case errors.Is(err, errs.ErrHeld):
@@ -61,12 +63,16 @@ func (r Request) Run(ctx context.Context, retryAfter func(error) time.Duration) 
 	return Result{View: view, Began: c.began}, err
 }
 
+func (r Request) takesOver() bool { return r.Gone != nil || r.Object != nil }
+
 // A claimer is the state of one Request.
 type claimer struct {
 	Request
 	hold   record.Hold
 	inTurn bool            // it overtakes nobody
 	turn   *acquire.Tenure // what has been kept for it, if anything
+
+	objectChecked bool
 
 	// These describe its last write.
 	began   bool
@@ -103,6 +109,8 @@ func (c *claimer) decide(ctx context.Context, v txn.View) (*record.Write, error)
 	case v.Terminating && c.ExtendOnly:
 		return nil, fmt.Errorf("%w by %q: the Lease is being deleted", errs.ErrNotHeld, c.Identity)
 	case v.Terminating:
+	case mine && v.UntilLapsed(own) > 0 && c.Object.differsFrom(own):
+		return c.succeedNamesake(ctx, v, own)
 	case mine && v.UntilLapsed(own) > 0:
 		return c.renew(v, own)
 	case c.ExtendOnly && mine && UntilOverdue(own, v.Now, c.MaxHold) <= 0:
@@ -117,7 +125,45 @@ func (c *claimer) decide(ctx context.Context, v txn.View) (*record.Write, error)
 	if err == nil && step.Write == nil {
 		err = c.Refuse(v.Key, step.Blocker)
 	}
-	return step.Write, err
+	if err == nil {
+		err = c.checkObject(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return step.Write, nil
+}
+
+// checkObject makes sure, once for each call, that the caller's object is still there.
+func (c *claimer) checkObject(ctx context.Context) error {
+	if c.objectChecked {
+		return nil
+	}
+	err := c.Object.checkCurrent(ctx)
+	c.objectChecked = err == nil
+	return err
+}
+
+// succeedNamesake decides about a live Claim that has the holder's name, but was made for another object. If that
+// one is gone, its Claim ends and hands down nothing.
+func (c *claimer) succeedNamesake(ctx context.Context, v txn.View, old record.Holding) (*record.Write, error) {
+	if v.Source == txn.Remembered {
+		return nil, nil // Read the Lease before any object.
+	}
+	if err := c.checkObject(ctx); err != nil {
+		return nil, err
+	}
+	gone, err := c.Object.gone(ctx, old)
+	switch {
+	case err != nil:
+		return nil, err
+	case !gone:
+		return c.renew(v, old)
+	case c.ExtendOnly:
+		return nil, fmt.Errorf("%w by %q: its Claim was made for an object that is gone", errs.ErrNotHeld, c.Identity)
+	}
+	c.inTurn, c.evicted = true, &old
+	return v.Evict(old, v.Now), nil
 }
 
 // admit decides whether a new Claim may begin.
@@ -156,7 +202,7 @@ func (c *claimer) admit(ctx context.Context, v txn.View) (queue.Step, error) {
 // and the Lease with them counted as ended.
 func (c *claimer) withoutGone(ctx context.Context, v txn.View) (r record.Reading, gone []record.Holding, _ error) {
 	r = v.Reading
-	if c.Gone == nil || v.Source == txn.Remembered || v.Terminating {
+	if !c.takesOver() || v.Source == txn.Remembered || v.Terminating {
 		return r, nil, nil
 	}
 	for _, h := range v.Holdings {
@@ -164,7 +210,10 @@ func (c *claimer) withoutGone(ctx context.Context, v txn.View) (r record.Reading
 		if !named || r.UntilExpired(h) <= 0 {
 			continue
 		}
-		isGone, err := c.Gone(ctx, v, h)
+		isGone, err := c.Object.gone(ctx, h)
+		if err == nil && !isGone && c.Gone != nil {
+			isGone, err = c.Gone(ctx, v, h)
+		}
 		if err != nil {
 			return r, nil, fmt.Errorf("check whether %q is gone: %w", h.Holder, err)
 		}

@@ -39,18 +39,17 @@ type Metrics struct {
 	acquisitions, losses *prometheus.CounterVec
 	renewalFailures      prometheus.Counter
 	wait, hold           prometheus.Histogram
-	waiters              prometheus.Gauge
-	held, longestHold    prometheus.GaugeFunc
-
-	mu    sync.Mutex
-	began map[*time.Time]bool // of each hold that is not yet released
+	gauges               []prometheus.Collector
+	waits, holds         spans
 }
 
 func newMetrics() *Metrics {
 	counter := func(name, help string) prometheus.CounterOpts {
 		return prometheus.CounterOpts{Namespace: "leaselock", Name: name, Help: help}
 	}
-	gauge := func(name, help string) prometheus.GaugeOpts { return prometheus.GaugeOpts(counter(name, help)) }
+	gauge := func(name, help string, value func() float64) prometheus.Collector {
+		return prometheus.NewGaugeFunc(prometheus.GaugeOpts(counter(name, help)), value)
+	}
 	seconds := func(name, help string) prometheus.Histogram {
 		return prometheus.NewHistogram(prometheus.HistogramOpts{
 			Namespace: "leaselock", Name: name, Help: help, Buckets: prometheus.ExponentialBuckets(0.004, 4, 10),
@@ -62,11 +61,13 @@ func newMetrics() *Metrics {
 		renewalFailures: prometheus.NewCounter(counter("renewal_failures_total", "Requests that failed while renewing a Lock.")),
 		wait:            seconds("wait_seconds", "Time spent asking for a Lock, or on a Waitlist, whatever the outcome."),
 		hold:            seconds("hold_seconds", "Time from the grant of a Lock to its last Release."),
-		waiters:         prometheus.NewGauge(gauge("waiters", "Goroutines and Waitlist requests that are now waiting.")),
-		began:           map[*time.Time]bool{},
 	}
-	m.held = prometheus.NewGaugeFunc(gauge("locks_held", "Holds of Locks that are not yet released, lost ones included."), m.count)
-	m.longestHold = prometheus.NewGaugeFunc(gauge("longest_hold_seconds", "Age of the oldest hold that is not yet released."), m.oldest)
+	m.gauges = []prometheus.Collector{
+		gauge("waiters", "Goroutines and Waitlist requests that are now waiting.", m.waits.count),
+		gauge("longest_wait_seconds", "Age of the oldest wait that is going on, Waitlists included.", m.waits.oldest),
+		gauge("locks_held", "Holds of Locks that are not yet released, lost ones included.", m.holds.count),
+		gauge("longest_hold_seconds", "Age of the oldest hold that is not yet released.", m.holds.oldest),
+	}
 	// A series that starts at zero lets an alert see its first increase.
 	for _, outcome := range []Outcome{Acquired, Renewed, Held, GaveUp, Failed} {
 		m.acquisitions.WithLabelValues(string(record.Lock), string(outcome))
@@ -91,7 +92,7 @@ func Register(r prometheus.Registerer) (*Metrics, error) {
 }
 
 func (m *Metrics) parts() []prometheus.Collector {
-	return []prometheus.Collector{m.acquisitions, m.losses, m.renewalFailures, m.wait, m.hold, m.waiters, m.held, m.longestHold}
+	return append([]prometheus.Collector{m.acquisitions, m.losses, m.renewalFailures, m.wait, m.hold}, m.gauges...)
 }
 
 // Describe implements prometheus.Collector.
@@ -108,22 +109,6 @@ func (m *Metrics) Collect(ch chan<- prometheus.Metric) {
 	}
 }
 
-func (m *Metrics) count() float64 {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return float64(len(m.began))
-}
-
-func (m *Metrics) oldest() float64 {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	var longest time.Duration
-	for began := range m.began {
-		longest = max(longest, time.Since(*began))
-	}
-	return longest.Seconds()
-}
-
 func (m *Metrics) asked(kind record.Kind, outcome Outcome) {
 	if m != nil {
 		m.acquisitions.WithLabelValues(string(kind), string(outcome)).Inc()
@@ -135,12 +120,7 @@ func (m *Metrics) waiting() (done func()) {
 	if m == nil {
 		return func() {}
 	}
-	m.waiters.Inc()
-	timer := prometheus.NewTimer(m.wait)
-	return func() {
-		m.waiters.Dec()
-		timer.ObserveDuration()
-	}
+	return m.waits.begin(m.wait)
 }
 
 // holding counts a hold until done is called.
@@ -148,16 +128,7 @@ func (m *Metrics) holding() (done func()) {
 	if m == nil {
 		return func() {}
 	}
-	began := time.Now()
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.began[&began] = true
-	return func() {
-		m.hold.Observe(time.Since(began).Seconds())
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		delete(m.began, &began)
-	}
+	return m.holds.begin(m.hold)
 }
 
 func (m *Metrics) renewalFailed() {
@@ -170,4 +141,43 @@ func (m *Metrics) lost(reason Loss) {
 	if m != nil {
 		m.losses.WithLabelValues(string(reason)).Inc()
 	}
+}
+
+// spans is the waits, or the holds, that are going on.
+type spans struct {
+	mu    sync.Mutex
+	began map[*time.Time]bool
+}
+
+// begin counts a span until done is called, and then adds its length to lengths.
+func (s *spans) begin(lengths prometheus.Histogram) (done func()) {
+	began := time.Now()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.began == nil {
+		s.began = map[*time.Time]bool{}
+	}
+	s.began[&began] = true
+	return func() {
+		lengths.Observe(time.Since(began).Seconds())
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.began, &began)
+	}
+}
+
+func (s *spans) count() float64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return float64(len(s.began))
+}
+
+func (s *spans) oldest() float64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var longest time.Duration
+	for began := range s.began {
+		longest = max(longest, time.Since(*began))
+	}
+	return longest.Seconds()
 }

@@ -2,7 +2,9 @@ package record_test
 
 import (
 	"encoding/json"
+	"maps"
 	"math"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -206,6 +208,51 @@ func FuzzShare(f *testing.F) {
 		after := record.Parse(once(t, lease, take(t, r, hold)))
 		if own, ok := after.Find(hold); !ok || own.Reason != holder || len(after.Holdings) != want {
 			t.Fatalf("after Take: %v", after.Annotations)
+		}
+	})
+}
+
+// Whatever stands for a Claim's data and object, the Claim is held, and a renewal keeps both or replaces them.
+func FuzzPayload(f *testing.F) {
+	f.Add(`{"k":"v"}`, `{"apiVersion":"v1","kind":"Node","name":"n","uid":"1"}`, "v")
+	f.Add(`5`, `[]`, "<\u2028")
+	f.Add(`{"k":null,"k":{}}`, `{"uid":1}`, "")
+	f.Add(`}`, `null`, `"`)
+	f.Fuzz(func(t *testing.T, data, object, value string) {
+		if !json.Valid([]byte(data)) || !json.Valid([]byte(object)) {
+			data, object = strconv.Quote("")+"x"+data, "null" // The whole annotation is then unreadable.
+		}
+		if !utf8.ValidString(data+" "+object+" "+value) || len(data+object+value) > 1<<12 {
+			return
+		}
+		payload := `"data":` + data + `,"object":` + object
+		for limit, lease := range map[int]*coordinationv1.Lease{
+			record.Exclusive: withTerms(held("a", 30, 0, nil), `"ttl":30,`+payload),
+			1:                group(map[int]string{0: strings.TrimSuffix(share(1, 30), "}") + "," + payload + "}"}),
+		} {
+			r := read(lease, 0)
+			if wait := r.UntilAdmitted(limit); wait < 30*time.Second {
+				t.Fatalf("others must wait only %v", wait)
+			}
+			hold := record.Hold{Kind: record.Claim, Holder: "a", TTL: time.Minute, Limit: limit}
+			own, readable := r.Find(hold)
+			if !readable {
+				continue
+			}
+			renewed := func() map[string]string {
+				w, err := r.Renew(own, hold, r.Now)
+				if err != nil {
+					t.Fatal(err)
+				}
+				return record.Parse(once(t, lease, w)).Holdings[0].Payload.Data()
+			}
+			if got := renewed(); !maps.Equal(got, own.Payload.Data()) {
+				t.Fatalf("a renewal changed the data from %q to %q", own.Payload.Data(), got)
+			}
+			hold.Payload, _ = hold.Payload.WithData(map[string]string{value: value})
+			if got := renewed(); len(got) != 1 || got[value] != value {
+				t.Fatalf("stored %q for %q", got, value)
+			}
 		}
 	})
 }

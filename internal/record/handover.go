@@ -36,7 +36,7 @@ func (r Record) setTurn(slot int) Patch {
 // HandOverLocally ends an exclusive Lock's hold and starts next, which another goroutine of the same Client
 // waits for. It applies only if nothing was written since r, so it overtakes no process that has joined.
 func (q Queue) HandOverLocally(next Hold, now Now) *Write {
-	var tests Patch
+	tests := Patch{test(pathAnnotations, q.r.Annotations)} // This serves a fake that has no resourceVersion.
 	if q.r.ResourceVersion != "" {
 		tests = Patch{test(pathRevision, q.r.ResourceVersion)}
 	}

@@ -32,12 +32,13 @@ type Meta struct {
 
 // A Hold is what a caller asks for.
 type Hold struct {
-	Kind   Kind
-	Holder string
-	TTL    time.Duration
-	Limit  int
-	Reason string
-	Meta   Meta
+	Kind    Kind
+	Holder  string
+	TTL     time.Duration
+	Limit   int
+	Reason  string
+	Meta    Meta
+	Payload Payload
 	// Nonce is unique to the call. It names the group of shares, should this hold start one.
 	Nonce string
 }
@@ -66,6 +67,7 @@ type Holding struct {
 	Slot, Limit       int
 	Acquired, Renewed time.Time
 	TTL               time.Duration // Forever if it never expires
+	Payload           Payload
 
 	promised   time.Duration // the TTL that its holder counts on, even if someone has lowered the spec's
 	clockAhead time.Duration // how far its writer's own clock was ahead of Renewed
@@ -110,11 +112,12 @@ func (r Record) Still(seen Record, h Holding) (Holding, bool) {
 	return r.Holdings[i], true
 }
 
-// Complete reports whether the Lease has h's holding with every field, h's reason and all of h's metadata.
+// Complete reports whether the Lease has h's holding with every field, h's reason and payload, and all of h's metadata.
 func (r Record) Complete(h Hold) bool {
 	have, ok := r.Find(h)
 	return ok && r.Spec.LeaseDurationSeconds != nil && !have.Acquired.IsZero() && !have.Renewed.IsZero() &&
-		(h.Reason == "" || h.Reason == have.Reason) && len(r.add(h.Meta)) == 0
+		(h.Reason == "" || h.Reason == have.Reason) && h.Payload.over(have.Payload) == have.Payload &&
+		len(r.add(h.Meta)) == 0
 }
 
 // terms is what the spec cannot say of an exclusive hold, or cannot keep safe from other writers.
@@ -125,10 +128,11 @@ type terms struct {
 	TTL         int32  `json:"ttl"`
 	ClockAhead  int32  `json:"clockAhead,omitempty"`
 	Reason      string `json:"reason,omitempty"`
+	storedPayload
 }
 
-func toJSON[T terms | share](v T) string {
-	text, _ := json.Marshal(v) // Numbers and strings cannot fail to encode.
+func toJSON[T terms | share | Object | map[string]string](v T) string {
+	text, _ := json.Marshal(v) // Numbers, strings and JSON that has been parsed cannot fail to encode.
 	return string(text)
 }
 
@@ -141,6 +145,7 @@ func (r Record) parseExclusive() Holding {
 	if h.Kind != Foreign && json.Unmarshal([]byte(r.Annotations[termsKey]), &t) == nil &&
 		t.Acquired == h.Acquired.UnixMicro() && t.Transitions == ptr.Deref(r.Spec.LeaseTransitions, 0) {
 		h.Reason, h.promised, h.clockAhead = t.Reason, duration(t.TTL), max(time.Duration(t.ClockAhead), 0)*time.Second
+		h.Payload = t.parse()
 	}
 	return h
 }

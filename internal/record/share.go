@@ -35,9 +35,9 @@ func numberedKeys(prefix string, n int) []string {
 	return keys
 }
 
-// ErrNoRoom means that a share cannot be stored. It is never stored in part.
-var ErrNoRoom = errors.New("the share does not fit in the Lease's annotations: " +
-	"use a shorter holder name or reason, or remove other annotations")
+// ErrNoRoom means that a share or a Claim's payload cannot be stored. Neither is ever stored in part.
+var ErrNoRoom = errors.New("the share or the data does not fit in the Lease's annotations: " +
+	"use a shorter holder name, reason or data, or remove other annotations")
 
 // share is a share's annotation. Times are Unix microseconds, and durations are seconds.
 type share struct {
@@ -50,6 +50,7 @@ type share struct {
 	Renewed    int64  `json:"renewed"`
 	ClockAhead int32  `json:"clockAhead,omitempty"`
 	Reason     string `json:"reason,omitempty"`
+	storedPayload
 }
 
 // Fits is the rule of admission: holds with these limits may be on one Lease together if there is only one,
@@ -84,6 +85,7 @@ func (r Record) parseShare(slot int, text string) Holding {
 		Kind: s.Kind, Holder: s.Holder, Reason: s.Reason, Slot: slot, Limit: s.Limit, TTL: duration(s.TTL),
 		Acquired: time.UnixMicro(s.Acquired), Renewed: time.UnixMicro(s.Renewed),
 		clockAhead: time.Duration(s.ClockAhead) * time.Second, admission: s.Admission, text: text,
+		Payload: s.parse(),
 	}
 }
 
@@ -91,6 +93,7 @@ func newShare(h Hold, admission int32, now Now) share {
 	return share{
 		Kind: h.Kind, Holder: h.Holder, Limit: h.Limit, TTL: seconds(h.TTL), Admission: admission,
 		Acquired: now.Stamp.UnixMicro(), Renewed: now.Stamp.UnixMicro(), ClockAhead: now.clockAhead(), Reason: h.Reason,
+		storedPayload: h.Payload.stored(),
 	}
 }
 
@@ -169,6 +172,7 @@ func (r Record) startGroup(h Hold, now Now) (*Write, error) {
 
 // renewShare tests only the group and the share's own annotation, so renewals do not fail each other.
 func (r Record) renewShare(have Holding, h Hold, now Now) (*Write, error) {
+	h.Payload = h.Payload.over(have.Payload)
 	s := newShare(h, have.admission, now)
 	s.Acquired, s.Reason = have.Acquired.UnixMicro(), cmp.Or(h.Reason, have.Reason)
 	s.Limit = max(h.Limit, have.Slot+1) // It keeps its slot, which must stay below its limit.

@@ -69,7 +69,7 @@ func (r Reading) Take(h Hold) (w *Write, err error) {
 	}
 	switch {
 	case h.Limit == Exclusive:
-		w = r.takeExclusive(h, r.Now)
+		w, err = r.takeExclusive(h, r.Now)
 	case len(live) == 0:
 		w, err = r.startGroup(h, r.Now)
 	default:
@@ -92,8 +92,23 @@ func (r Reading) Take(h Hold) (w *Write, err error) {
 	return w, nil
 }
 
-func (r Record) takeExclusive(h Hold, now Now) *Write {
-	return r.take(h.Holder, h.TTL, h.Meta, r.describe(h, now.Stamp, r.nextTransitions(), now), now)
+func (r Record) takeExclusive(h Hold, now Now) (*Write, error) {
+	own := r.describe(h, now.Stamp, r.nextTransitions(), now)
+	return carrying(r.take(h.Holder, h.TTL, h.Meta, own, now), h, own)
+}
+
+// carrying returns w, which stores the annotations own for an exclusive hold. If h has a payload, those are no
+// longer something that the hold can do without.
+func carrying(w *Write, h Hold, own map[string]string) (*Write, error) {
+	if h.Payload.over(Payload{}) == (Payload{}) {
+		return w, nil
+	}
+	if own[termsKey] == "" {
+		return nil, ErrNoRoom
+	}
+	covers := w.check
+	w.check = func(got Record) bool { return covers(got) && got.Annotations[termsKey] == own[termsKey] }
+	return w, nil
 }
 
 // describe returns the annotations of an exclusive hold. It can do without them where they do not fit.
@@ -102,7 +117,7 @@ func (r Record) describe(h Hold, acquired time.Time, transitions int32, now Now)
 		markerKey: string(h.Kind) + ":" + h.Holder,
 		termsKey: toJSON(terms{
 			Acquired: acquired.UnixMicro(), Transitions: transitions,
-			TTL: seconds(h.TTL), ClockAhead: now.clockAhead(), Reason: h.Reason,
+			TTL: seconds(h.TTL), ClockAhead: now.clockAhead(), Reason: h.Reason, storedPayload: h.Payload.stored(),
 		}),
 	}
 	for _, key := range []string{termsKey, markerKey} {
@@ -204,27 +219,30 @@ func (r Record) newLease(meta Meta, spec coordinationv1.LeaseSpec) *coordination
 // renewal, so a late duplicate does nothing.
 func (r Record) Renew(have Holding, h Hold, now Now) (w *Write, err error) {
 	if have.Limit == Exclusive {
-		w = r.renewExclusive(have, h, now)
-	} else if w, err = r.renewShare(have, h, now); err != nil {
+		w, err = r.renewExclusive(have, h, now)
+	} else {
+		w, err = r.renewShare(have, h, now)
+	}
+	if err != nil {
 		return nil, err
 	}
 	w.Upkeep = true
 	return w, nil
 }
 
-func (r Record) renewExclusive(have Holding, h Hold, now Now) *Write {
+func (r Record) renewExclusive(have Holding, h Hold, now Now) (*Write, error) {
 	renewed, acquired := r.nextRenewTime(now), have.Acquired
 	p := append(r.sameVersion(), notTerminating(), set(pathRenewed, renewed), set(pathDuration, seconds(h.TTL)))
 	if acquired.IsZero() {
 		acquired = now.Stamp
 		p = append(p, set(pathAcquired, stamp(acquired)))
 	}
-	h.Reason = cmp.Or(h.Reason, have.Reason)
+	h.Reason, h.Payload = cmp.Or(h.Reason, have.Reason), h.Payload.over(have.Payload)
 	own := r.describe(h, acquired, ptr.Deref(r.Spec.LeaseTransitions, 0), now)
-	return &Write{
+	return carrying(&Write{
 		Patch: slices.Concat(p, r.add(h.Meta.annotated(own)), r.clearTurn()), Manager: holdManager, Dated: true,
 		check: func(got Record) bool { return got.covers(h.Holder, h.TTL, renewed.Time) },
-	}
+	}, h, own)
 }
 
 // Release ends the caller's own holding.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/leaselock/leaselock/internal/chance"
 	"github.com/leaselock/leaselock/internal/queue"
 	"github.com/leaselock/leaselock/internal/record"
 	"github.com/leaselock/leaselock/internal/txn"
@@ -13,6 +14,9 @@ import (
 const (
 	minReleaseTime = 3 * time.Second
 	maxReleaseTime = 30 * time.Second
+
+	slowRelease    = 500 * time.Millisecond
+	spreadPerShare = 60 * time.Millisecond
 
 	// After this many lost races a release stops trying to hand over, and then to tidy the metadata.
 	racesToHandOver = 2
@@ -43,7 +47,7 @@ func (s *Session) Release(ctx context.Context, end Ending) (txn.Result, error) {
 		Hedge: func() time.Duration { return min(limit/6, maxHedge) },
 	}
 	r := releaser{hold: s.cfg.Hold, last: last.Record, local: end.Next, told: end.Told, handOver: !lost}
-	res, err := s.cfg.Lease.Run(ctx, policy, s.cfg.Lease.Newest(last), r.decide)
+	res, err := s.runRelease(ctx, policy, s.cfg.Lease.Newest(last), &r)
 	if err != nil && end.Next != nil && !errors.Is(err, ErrTaken) && ctx.Err() == nil {
 		// It may be the successor's metadata that the server refuses.
 		r = releaser{hold: s.cfg.Hold, last: last.Record, told: end.Told, unsure: res.Unsure}
@@ -61,6 +65,24 @@ func (s *Session) Release(ctx context.Context, end Ending) (txn.Result, error) {
 		err = s.cfg.Lease.DeleteIfUnused(ctx, res.View)
 	}
 	return res, err
+}
+
+// runRelease runs a release. Beside other shares, one that is slow steps aside once, for a random time.
+//
+// The server starts a patch over whenever another lands first, so n releases at once cost it n² tries. Without
+// this rule, 64 of them on a server with 2 cores do not all land within their time limit.
+func (s *Session) runRelease(ctx context.Context, policy txn.Policy, from txn.View, r *releaser) (txn.Result, error) {
+	if others := len(from.Holdings) - 1; others > 0 {
+		brief, cancel := context.WithTimeout(ctx, slowRelease)
+		defer cancel()
+		res, err := s.cfg.Lease.Run(brief, policy, from, r.decide)
+		if err == nil || brief.Err() == nil {
+			return res, err
+		}
+		r.unsure, from = res.Unsure, res.Hint()
+		txn.Sleep(ctx, chance.From(ctx).UpTo(time.Duration(others)*spreadPerShare))
+	}
+	return s.cfg.Lease.Run(ctx, policy, from, r.decide)
 }
 
 // A releaser decides the writes of one release. Its last resort tests only the holder, so if that fails the

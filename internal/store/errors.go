@@ -167,6 +167,13 @@ func classify(v verb, err error) Fault {
 	return Permanent
 }
 
+// ProvesAbsence reports whether err is the API server's own word that an object does not exist.
+func ProvesAbsence(err error) bool {
+	var status apierrors.APIStatus
+	return apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err) &&
+		errors.As(err, &status) && saysNotFound(status)
+}
+
 // saysNotFound tells `leases "x" not found` from the 404 for a path that is not served.
 func saysNotFound(status apierrors.APIStatus) bool {
 	return !strings.HasPrefix(status.Status().Message, "the server could not find the requested resource")

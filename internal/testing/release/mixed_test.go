@@ -12,10 +12,14 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
+	controllerfake "sigs.k8s.io/controller-runtime/pkg/client/fake"
 
 	"github.com/leaselock/leaselock"
 	"github.com/leaselock/leaselock/internal/testing/release"
@@ -276,4 +280,33 @@ func TestSharesOfFormat2AndThePresentKeepOneLimit(t *testing.T) {
 		})
 	}
 	wg.Wait()
+}
+
+func TestAReleaseReadsAClaimWithDataAsHeld(t *testing.T) {
+	t.Parallel()
+	for format, keepsData := range map[int]bool{1: true, 2: false} {
+		t.Run(fmt.Sprint("format ", format), func(t *testing.T) {
+			c := newCluster(t)
+			ctx, present := t.Context(), c.present()
+			old, _ := c.connect(release.Released[format], "old", time.Hour)
+			node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "n", UID: "1"}}
+			opts := []leaselock.Option{
+				leaselock.WithTTL(time.Hour), leaselock.WithData(map[string]string{"k": "v"}),
+				leaselock.WithHolderObject(node, scheme.Scheme, controllerfake.NewClientBuilder().WithObjects(node).Build()),
+			}
+			_, err := present.Claim(ctx, c.key, "machine", append(opts, leaselock.WithLimit(2))...)
+			c.must(err)
+			c.wantErr(old.Claim(ctx, c.key, "other", nil), old.ErrHeld)
+			c.must(present.Unclaim(ctx, c.key, "machine"))
+
+			_, err = present.Claim(ctx, c.key, "machine", opts...)
+			c.must(err)
+			c.shows(old, "machine")
+			c.wantErr(old.Claim(ctx, c.key, "other", nil), old.ErrHeld)
+			c.must(old.Claim(ctx, c.key, "machine", nil))
+			if s, err := present.Inspect(ctx, c.key); err != nil || s.Holder != "machine" || (s.Data != nil) != keepsData {
+				t.Fatalf("after the release's renewal got %+v and %v", s, err)
+			}
+		})
+	}
 }
