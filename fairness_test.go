@@ -184,6 +184,6 @@ func TestAWaiterThatLosesASlowRaceEntersAtOnce(t *testing.T) {
 		})
 		start := time.Now()
 		e.acquire(e.Context(), b.lock())
-		equal(e.T, "the wait", time.Since(start), 4*time.Second)
+		atMost(e.T, "the wait", time.Since(start), 4250*time.Millisecond)
 	})
 }

@@ -3,15 +3,10 @@ package leaselock_test
 import (
 	"context"
 	"fmt"
-	"io"
 	"net/http"
-	"sync"
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
-
-	coordinationv1 "k8s.io/api/coordination/v1"
 
 	"github.com/leaselock/leaselock"
 	"github.com/leaselock/leaselock/internal/testing/testenv"
@@ -170,77 +165,21 @@ func TestAHandOverToASilentWatchIsFoundWithinASecondOrSo(t *testing.T) {
 	})
 }
 
-func TestAWaiterIsNotLeftAsleepByALabelThatNobodyClears(t *testing.T) {
-	inMemory(t, func(e *env) {
-		ctx, cancel := context.WithCancel(e.Context())
-		first, second := e.peer("first"), e.peer("second")
-		e.lineUp(ctx, first, second)
-		last := e.start(e.Context(), e.peer("last").lock())
-		synctest.Wait()
-		cancel()
-		e.queued("last")
-		slot := 0
-		for e.lease().Annotations[slotKey(slot)] != "" {
-			slot++
-		}
-		// So it stands if the waiter that was named has died, and the last release has taken over.
-		e.edit(func(l *coordinationv1.Lease) { l.Labels["leaselock/turn"] = fmt.Sprint(slot) })
-		time.Sleep(2 * time.Second)
-		e.edit(func(l *coordinationv1.Lease) { l.Spec = coordinationv1.LeaseSpec{} })
-		start := time.Now()
-		e.granted(last)
-		equal(e.T, "the wait", time.Since(start), 0)
-	})
-}
-
-// countedBody counts the bytes of a watch.
-type countedBody struct {
-	io.ReadCloser
-	n *atomic.Int64
-}
-
-func (b countedBody) Read(p []byte) (int, error) {
-	n, err := b.ReadCloser.Read(p)
-	b.n.Add(int64(n))
-	return n, err
-}
-
-func TestABusyLockCostsThreeRequestsAndFewEvents(t *testing.T) {
+func TestABusyLockCostsThreeRequests(t *testing.T) {
 	inMemory(t, func(e *env) {
 		const clients, rounds = 16, 30
-		var watched, size atomic.Int64
-		var wg sync.WaitGroup
-		peers := make([]*peer, clients)
+		peers, locks := make([]*peer, clients), make([]*leaselock.Lock, clients)
 		for i := range peers {
 			peers[i] = e.peer("p")
-			peers[i].tap.Set(func(c testenv.Call) (*http.Response, error) {
-				resp, err := away(time.Millisecond)(c)
-				if err == nil && c.Verb == "watch" {
-					resp.Body = countedBody{resp.Body, &watched}
-				}
-				return resp, err
-			})
-			wg.Go(func() {
-				for range rounds {
-					if err := leaselock.Do(e.Context(), peers[i].lock(), func(context.Context) error {
-						size.Store(max(size.Load(), int64(e.lease().Size())))
-						time.Sleep(2 * time.Millisecond)
-						return nil
-					}); err != nil {
-						e.Error(err)
-					}
-				}
-			})
+			peers[i].tap.Set(away(time.Millisecond))
+			locks[i] = peers[i].lock()
 		}
-		wg.Wait()
+		e.contend(&section{}, rounds, locks...)
 		time.Sleep(time.Second)
 		requests := 0
 		for _, p := range peers {
 			requests += p.tap.Count()
 		}
-		each, events := float64(requests)/clients/rounds, float64(watched.Load()/size.Load())/clients/rounds
-		if each > 3.3 || events > 6 {
-			e.Fatalf("%.1f requests and about %.1f events for each acquisition, want at most 3.3 and 6", each, events)
-		}
+		atMost(e.T, "requests for each acquisition", float64(requests)/clients/rounds, 3.3)
 	})
 }

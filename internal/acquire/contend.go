@@ -83,7 +83,7 @@ func (c *contender) try(ctx context.Context, decide rule) (Grant, error) {
 
 // wait goes on until it has a Grant, meets an error that will last, or ctx ends.
 func (c *contender) wait(ctx context.Context) (Grant, error) {
-	policy := txn.Policy{Timeout: txn.TimeoutWithin(c.hold.Validity())}
+	policy := txn.Policy{Timeout: txn.TimeoutWithin(c.hold.Validity()), Stagger: true}
 	news := listener{lease: c.req.Lease, chance: c.chance}
 	defer news.stop()
 	unreachable := c.req.Observer.Unreachable(ctx)

@@ -17,21 +17,18 @@ type listener struct {
 	chance chance.Source
 
 	feed     *store.Feed // nil while it does not watch
-	awake    []int       // the slots whose turns the feed shows; nil for all
 	replayed bool        // the feed began with the waiter's own join
 	overdue  bool        // that has not arrived in time
-	hiddenAt *record.Version
 }
 
 // await returns when it is worth deciding again, with the View to decide on.
 func (l *listener) await(ctx context.Context, v txn.View, w queue.Waiter, step queue.Step) (txn.View, error) {
-	changes := l.listen(ctx, v, w, step)
-	hidden := l.awake != nil && v.HiddenFrom(l.awake...)
+	changes := l.listen(ctx, v, step)
 	turn, read := time.NewTimer(step.Wake), time.NewTimer(record.Forever)
 	defer turn.Stop()
 	defer read.Stop()
 	for began := time.Now(); ; {
-		watch := l.state(hidden)
+		watch := l.state()
 		read.Reset(l.chance.Jitter(w.ReadInterval(v.Reading, step, watch)) - time.Since(began))
 		select {
 		case <-ctx.Done():
@@ -46,19 +43,10 @@ func (l *listener) await(ctx context.Context, v txn.View, w queue.Waiter, step q
 				continue
 			}
 			l.overdue = l.overdue || watch == queue.Unproven
-			if version := v.Version(); hidden {
-				l.hiddenAt = &version
-			}
 			return v.Stale(), nil
 		case change := <-changes:
-			switch {
-			case change.Panic != nil:
-				return v, change.Panic
-			case change.Hidden:
-				hidden, began = true, time.Now()
-				continue
-			case change.Lease == nil:
-				return v.Stale(), nil
+			if change.Lease == nil {
+				return v.Stale(), change.Panic
 			}
 			r := record.Parse(change.Lease)
 			follows, known := r.Follows(v.Record)
@@ -72,38 +60,23 @@ func (l *listener) await(ctx context.Context, v txn.View, w queue.Waiter, step q
 	}
 }
 
-// listen opens the watch that the waiter needs now, and returns its news.
-func (l *listener) listen(ctx context.Context, v txn.View, w queue.Waiter, step queue.Step) <-chan store.Change {
-	// A selective watch is for a Lease that keeps changing hands. If it stands still while it is hidden,
-	// its holder is slow or dead, or is a version that does not clear the label.
-	stuck := l.hiddenAt != nil && *l.hiddenAt == v.Version() && v.HiddenFrom(l.awake...)
-	widen := l.awake != nil && (stuck || l.awake[0] != w.Slot)
-	if l.hiddenAt = nil; step.Outside || widen {
-		l.stop()
-	}
+// listen returns the news of the Lease. A waiter outside the queue has none, and does not watch.
+func (l *listener) listen(ctx context.Context, v txn.View, step queue.Step) <-chan store.Change {
 	if step.Outside {
+		l.stop()
 		return nil
 	}
 	if l.feed == nil {
-		var selector string
 		l.replayed = v.Source == txn.Written && !v.Fake()
-		if l.awake = w.Awake(step); widen || !l.replayed {
-			l.awake = nil
-		}
-		if l.awake != nil {
-			selector = record.TurnSelector(l.awake...)
-		}
-		l.feed = l.lease.Store.Follow(ctx, v.Record, selector, l.replayed)
+		l.feed = l.lease.Store.Follow(ctx, v.Record, l.replayed)
 	}
 	return l.feed.Changes()
 }
 
-func (l *listener) state(hidden bool) queue.Watch {
+func (l *listener) state() queue.Watch {
 	switch {
 	case l.feed == nil || l.feed.Broken() || l.overdue && !l.feed.Heard():
 		return queue.Broken
-	case hidden:
-		return queue.Hidden
 	case l.replayed && !l.feed.Heard():
 		return queue.Unproven
 	}
@@ -114,5 +87,5 @@ func (l *listener) stop() {
 	if l.feed != nil {
 		l.feed.Stop()
 	}
-	l.feed, l.awake, l.overdue = nil, nil, false
+	l.feed, l.overdue = nil, false
 }

@@ -8,6 +8,7 @@ import (
 
 // The server starts a patch over whenever another lands first, so a crowd's joins can keep the holder's release
 // from landing for seconds. A waiter has two signs of such a crowd: the races that it loses, and slow reads.
+// Without the rules for slow reads, a release among 250 newcomers does not land in time on a server with 2 cores.
 const (
 	// roomAfterRace is how many slots must be free for a waiter that has just lost a race to try again.
 	// With fewer, a crowd would keep colliding on the last ones.

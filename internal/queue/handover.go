@@ -11,9 +11,6 @@ import (
 // joining costs the others its TTL. An older entry may be long dead, and must take the Lease for itself.
 const HandOverAge = time.Second
 
-// minSleepers is the shortest queue in which anyone sleeps through a release. The first two never do.
-const minSleepers = 3
-
 // Release returns the write that ends a Lock's holding. It hands an exclusive hold to the first in line, if
 // that one accepts it. If no process waits, it hands it to local, the hold that the Client's next goroutine
 // wants, if there is one.
@@ -28,9 +25,6 @@ func Release(r record.Reading, own record.Holding, local *record.Hold) *record.W
 		return q.HandOverLocally(*local, r.Now)
 	case i >= 0 && q.Entries[i].AcceptsHandOver() && isNew(q.Entries[i], r.Now):
 		return q.HandOver(q.Entries[i], r.Now)
-	case i == 0 && len(q.Entries) >= minSleepers && !slices.ContainsFunc(q.Entries, func(e record.Entry) bool { return !e.AcceptsHandOver() }):
-		// Others would not clear the label when they take the Lease.
-		return q.LeavingTo(r.Release(own, record.Lock, r.Now), q.Entries[0])
 	}
 	return r.Release(own, record.Lock, r.Now)
 }

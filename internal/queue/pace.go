@@ -24,18 +24,8 @@ type Watch int
 const (
 	Working  Watch = iota
 	Unproven       // it has not yet delivered the waiter's own join
-	Hidden         // the Lease is going from one waiter to the next, and the watch leaves that out
 	Broken
 )
-
-// Awake returns the slots whose turns the waiter must see, or nil if it must see every write. Those
-// are its own and that of the waiter just ahead, so that someone notices at once if that one is dead.
-func (w Waiter) Awake(step Step) []int {
-	if w.joinSent.IsZero() || w.passed || len(step.Ahead) < 2 || w.Hold.Limit != record.Exclusive {
-		return nil
-	}
-	return []int{w.Slot, step.Ahead[len(step.Ahead)-1].Slot}
-}
 
 // ReadInterval returns how long to go without news before reading the Lease again.
 func (w Waiter) ReadInterval(r record.Reading, step Step, watch Watch) time.Duration {
@@ -47,8 +37,6 @@ func (w Waiter) ReadInterval(r record.Reading, step Step, watch Watch) time.Dura
 	case watch == Broken, w.passed: // A missed turn is the only sign of a watch that is late.
 		// A hold that has lasted long is likely to go on. Even so, look again before those behind pass.
 		return min(max(r.Unchanged()/2, minPoll*time.Duration(1+len(step.Ahead))), beforePassed)
-	case watch == Hidden:
-		return beforePassed
 	case watch == Unproven:
 		return min(HandOverAge, w.Hold.TTL/2)
 	}

@@ -205,9 +205,6 @@ func (q Queue) Leave(holder string) *Write {
 func (q Queue) Clearing(take *Write, holder string, passed []Entry) *Write {
 	w := *take
 	w.Patch = append(w.Patch, q.clear(holder, passed)...)
-	if own, ok := q.Find(holder); ok && own.AcceptsHandOver() && q.r.Labels[turnLabel] == strconv.Itoa(own.Slot) {
-		w.Patch = append(w.Patch, q.r.setTurn(own.Slot)...) // The release named it, and the others can sleep on.
-	}
 	for _, key := range q.junk[:min(len(q.junk), maxCleared)] {
 		w.Patch = append(w.Patch, removeEntry(pathAnnotations, key)...)
 	}

@@ -1,13 +1,9 @@
 package record
 
-import (
-	"slices"
-	"strconv"
-	"strings"
-)
+import "strconv"
 
-// turnLabel has the queue slot of the waiter that a release has named, until that waiter renews or releases.
-// With it, a watch with a label selector can leave the others asleep.
+// turnLabel has the queue slot of the waiter that was handed the Lease, until that waiter renews or releases.
+// Waiters of format 2 select by it, to sleep through the turns of others.
 const turnLabel = Prefix + "turn"
 
 // HandOver ends an exclusive Lock's hold and starts that of a waiter, in one write. It applies only while
@@ -17,20 +13,6 @@ func (q Queue) HandOver(to Entry, now Now) *Write {
 	tests := Patch{test(annotationPath(entryKeys[to.Slot]), to.text)}
 	next := Hold{Kind: Lock, Holder: to.Holder, TTL: to.TTL, Meta: Meta{Labels: map[string]string{turnLabel: strconv.Itoa(to.Slot)}}}
 	return q.Clearing(q.r.succeed(tests, next, now), to.Holder, nil)
-}
-
-// LeavingTo returns release, which frees the Lease, made to wake only the waiter whose turn it is.
-func (q Queue) LeavingTo(release *Write, first Entry) *Write {
-	w := *release
-	w.Patch = append(w.Patch, q.r.setTurn(first.Slot)...)
-	return &w
-}
-
-func (r Record) setTurn(slot int) Patch {
-	if len(r.Labels) == 0 {
-		return nil // It is not worth a test that the labels are still absent.
-	}
-	return Patch{set(entryPath(pathLabels, turnLabel), strconv.Itoa(slot))}
 }
 
 // HandOverLocally ends an exclusive Lock's hold and starts next, which another goroutine of the same Client
@@ -62,21 +44,4 @@ func (r Record) clearTurn() Patch {
 		return nil
 	}
 	return removeEntry(pathLabels, turnLabel)
-}
-
-// TurnSelector returns the label selector that hides a Lease during the turn of a waiter in any slot but these.
-func TurnSelector(slots ...int) string {
-	others := make([]string, 0, Slots)
-	for slot := range Slots {
-		if !slices.Contains(slots, slot) {
-			others = append(others, strconv.Itoa(slot))
-		}
-	}
-	return turnLabel + " notin (" + strings.Join(others, ",") + ")"
-}
-
-// HiddenFrom reports whether the TurnSelector of these slots hides the Lease.
-func (r Record) HiddenFrom(slots ...int) bool {
-	slot, err := strconv.Atoi(r.Labels[turnLabel])
-	return err == nil && !slices.Contains(slots, slot)
 }

@@ -24,11 +24,9 @@ const (
 	maxRewatch = 5 * time.Second
 )
 
-// A Change is news of a Lease. If it has no Lease and is not Hidden, something may have changed: read it.
+// A Change is news of a Lease. If it has no Lease, something may have changed: read it.
 type Change struct {
 	Lease *coordinationv1.Lease
-	// Hidden means that the Lease no longer matches the Feed's label selector. It may also have been deleted.
-	Hidden bool
 	// Panic is set if the client panicked.
 	Panic error
 }
@@ -41,18 +39,17 @@ type Feed struct {
 	stop          context.CancelFunc
 }
 
-// Follow starts a Feed of a Lease, while it matches the label selector. The caller must Stop it.
+// Follow starts a Feed of a Lease. The caller must Stop it.
 //
 // With replay, the first event repeats from, which shows that the watch works.
-func (s *Store) Follow(ctx context.Context, from record.Record, selector string, replay bool) *Feed {
+func (s *Store) Follow(ctx context.Context, from record.Record, replay bool) *Feed {
 	ctx, stop := context.WithCancel(ctx)
 	f := &Feed{changes: make(chan Change, 1), stop: stop}
 	opts := metav1.ListOptions{
 		FieldSelector:   fields.OneTermEqualSelector(metav1.ObjectNameField, from.Key.Name).String(),
-		LabelSelector:   selector,
 		ResourceVersion: from.ResourceVersion,
 	}
-	if revision, ok := from.Revision(); ok && replay && revision > 1 && !from.Fake() {
+	if revision, ok := from.Revision(); ok && replay && revision > 1 {
 		opts.ResourceVersion = strconv.FormatInt(revision-1, 10)
 	}
 	go func() {
@@ -90,7 +87,7 @@ func (f *Feed) run(ctx context.Context, s *Store, from record.Record, opts metav
 			if gap {
 				f.publish(Change{})
 			}
-			f.drain(ctx, w, from, opts.LabelSelector != "")
+			f.drain(ctx, w, from)
 		}
 		if !f.broken.Swap(true) {
 			f.publish(Change{})
@@ -118,7 +115,7 @@ func worthRewatching(err error, hasWorked bool) bool {
 	return true
 }
 
-func (f *Feed) drain(ctx context.Context, w watch.Interface, from record.Record, selective bool) {
+func (f *Feed) drain(ctx context.Context, w watch.Interface, from record.Record) {
 	events := w.ResultChan()
 	if from.Fake() {
 		defer fakeWatchers.add(events)()
@@ -135,7 +132,7 @@ func (f *Feed) drain(ctx context.Context, w watch.Interface, from record.Record,
 			// Fakes ignore the field selector.
 			if object, ok := event.Object.(metav1.Object); ok && object.GetName() == from.Key.Name {
 				f.heard.Store(true)
-				f.publish(Change{Lease: leaseIn(event), Hidden: selective && event.Type == watch.Deleted})
+				f.publish(Change{Lease: leaseIn(event)})
 			}
 		}
 	}

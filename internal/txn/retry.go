@@ -21,6 +21,7 @@ const (
 	maxBackoff   = 800 * time.Millisecond
 	maxRaces     = 64 // retries after lost races, each of which someone else won
 	raceBackoff  = 2 * time.Millisecond
+	maxStagger   = 250 * time.Millisecond // so that nobody sleeps for long beside a free Lease
 
 	// doubtTime is how long a denial is doubted, if the same request has worked before.
 	doubtTime  = 3 * time.Second
@@ -38,6 +39,8 @@ type Policy struct {
 	Hedge func() time.Duration
 	// Linger is how long a write in flight is heard out after the context has ended.
 	Linger time.Duration
+	// Stagger has a lost race followed by a random pause of about the time that it took, to spread out a crowd.
+	Stagger bool
 	// Urgent means that a hold is at stake, so a server's Retry-After is heeded only as far as there is time.
 	Urgent bool
 	// OnFault, if set, hears of each request that fails, unless it lost a race or was cut short.
@@ -121,7 +124,11 @@ func (r *retrier) afterRace(ctx context.Context) error {
 	if r.races > maxRaces {
 		return errContended
 	}
-	return r.pause(ctx, r.chance.Jitter(time.Duration(r.races-1)*raceBackoff))
+	pause := r.chance.Jitter(time.Duration(r.races-1) * raceBackoff)
+	if r.Stagger {
+		pause += r.chance.UpTo(min(2*time.Since(r.sent), maxStagger))
+	}
+	return r.pause(ctx, pause)
 }
 
 func (r *retrier) pause(ctx context.Context, d time.Duration) error {

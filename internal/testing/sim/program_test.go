@@ -131,6 +131,7 @@ func (j *job) outcome() error {
 	}
 	j.failures--
 	j.failed++
+	j.record(j.tick(), step{actor: j.name, kind: remark, text: "fails"})
 	if j.panics {
 		panic(errBoom)
 	}
