@@ -304,7 +304,8 @@ func WithoutKeepAlive() Option {
 
 // WithBatching makes a busy lock cheap. A [Client] that gets the Lease keeps it for up to d, which may be at most
 // a third of the TTL. In that time its holds with the same options begin and end with no request, one at a time
-// and in order. It lets go early after d/10 with nobody inside. Each Client ahead costs a waiter at most d and one
+// and in order. It lets go early after d/10 with nobody inside, or once its backlog is served if others
+// wait. Each Client ahead costs a waiter at most d and one
 // hold. Call [Client.Flush] before the process exits.
 //
 // A hold that reads its token ends the batch, and one that has not read it has none after its release. A

@@ -101,26 +101,17 @@ func (ls *Lines) Flush(ctx context.Context) error {
 // stoppingLocked reports whether any place or turn is left whose caller has given up.
 func (ls *Lines) stoppingLocked() bool {
 	for _, l := range ls.byKey {
-		if l.front != nil && closed(l.front.stopped) {
+		if l.front != nil && l.front.caller.Err() != nil {
 			return true
 		}
 		for e := l.waiting.Front(); e != nil; e = e.Next() {
-			if closed(e.Value.(*Place).stopped) {
+			if e.Value.(*Place).caller.Err() != nil {
 				return true
 			}
 		}
-		if slices.ContainsFunc(l.inside, func(t *Tenure) bool { return t.state == offered && closed(t.stopped) }) {
+		if slices.ContainsFunc(l.inside, func(t *Tenure) bool { return t.state == offered && t.caller.Err() != nil }) {
 			return true
 		}
 	}
 	return false
-}
-
-func closed(ch <-chan struct{}) bool {
-	select {
-	case <-ch:
-		return true
-	default:
-		return false
-	}
 }

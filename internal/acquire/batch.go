@@ -21,9 +21,14 @@ func (t *Tenure) park(ctx context.Context) (parks bool) {
 	if !t.Batched() || t.tokenSpent || t.Err() != nil {
 		return false
 	}
+	othersWait := len(t.Last().Queue().Entries) > 0
 	t.with(func(l *line) {
-		next := l.first()
-		parks = l.front == nil && t.serves(t.terms) && (next == nil || t.serves(next.req.Terms))
+		if next := l.first(); next != nil {
+			parks = l.front == nil && t.serves(next.req.Terms)
+		} else {
+			// The pause is for a caller who comes back. Once a backlog is served, it would only hold other Clients up.
+			parks = l.front == nil && t.serves(t.terms) && (!t.backlog || !othersWait)
+		}
 		if parks {
 			t.state = parked
 			t.idle = time.AfterFunc(min(t.terms.Batch/idleShare, time.Until(t.batchEnds)), func() { t.PassOn(ctx) })
@@ -66,7 +71,7 @@ func (l *line) unpark(t *Tenure, next *Place) {
 		t.takeLocked()
 	}
 	l.remove(next)
-	next.given, t.stopped = t, next.stopped
+	next.given, t.caller, t.backlog = t, next.caller, true
 	next.wake()
 }
 

@@ -49,9 +49,9 @@ type contender struct {
 }
 
 func newContender(ctx context.Context, p *Place) *contender {
-	c := &contender{place: p, req: p.req, hold: p.hold, chance: chance.From(ctx), view: p.req.Lease.Recall()}
+	c := &contender{place: p, req: p.req, hold: *p.hold, chance: chance.From(ctx), view: p.req.Lease.Recall()}
 	c.waiter = queue.Waiter{
-		Hold: p.hold, Arrived: time.Now(), Patience: record.Forever, Slot: int(p.req.Lines.slot.Load()) - 1,
+		Hold: c.hold, Arrived: time.Now(), Patience: record.Forever, Slot: int(p.req.Lines.slot.Load()) - 1,
 	}
 	if deadline, ok := ctx.Deadline(); ok {
 		c.waiter.Patience = time.Until(deadline) / 2

@@ -108,7 +108,7 @@ func (l *line) remove(p *Place) {
 
 func (l *line) toFront(p *Place) {
 	l.remove(p)
-	l.front = p
+	l.front = p.prepare()
 }
 
 // clearFor reports whether p may go to the server. Behind the Client's own shares it may, so that it stands
@@ -118,7 +118,7 @@ func (l *line) clearFor(p *Place) bool {
 	if p.forTurn && slices.ContainsFunc(l.inside, func(t *Tenure) bool { return t.state == offered }) {
 		return false
 	}
-	return l.admits(p.hold.Limit, nil) || !p.cautious && l.inside[0].terms.Limit != record.Exclusive
+	return l.admits(p.req.Limit, nil) || !p.cautious && l.inside[0].terms.Limit != record.Exclusive
 }
 
 // admits applies the rule of admission to the Client's own Tenures, but for one that is being replaced. They

@@ -15,12 +15,12 @@ type Place struct {
 	req     *Request
 	forTurn bool // the caller is not there, and will come once the Lease is kept for it
 	arrival Arrival
-	stopped <-chan struct{} // closed once the caller has given up
+	caller  context.Context //nolint:containedctx // It ends when the caller gives up.
 	delay   time.Duration   // how long a try has waited for the Client's other tries
 
 	// Lines.mu guards these.
-	hold      record.Hold // what it asks the server for
-	wake      func()      // called under the mutex when it comes to the front, and must not block
+	hold      *record.Hold // what it asks the server for; nil until it goes there
+	wake      func()       // called under the mutex when it comes to the front, and must not block
 	queued    *list.Element
 	cancelled bool
 	given     *Tenure     // a batch that has been passed to it
@@ -29,8 +29,13 @@ type Place struct {
 }
 
 func newPlace(ctx context.Context, req *Request, forTurn bool) *Place {
-	p := &Place{req: req, forTurn: forTurn, arrival: Arrive(), stopped: ctx.Done()}
-	p.hold = p.terms().newHold(ctx)
+	return &Place{req: req, forTurn: forTurn, arrival: Arrive(), caller: ctx}
+}
+
+// prepare gives p a hold to ask for, under a holder that has never been used.
+func (p *Place) prepare() *Place {
+	hold := p.terms().newHold(p.caller)
+	p.hold = &hold
 	return p
 }
 
@@ -44,7 +49,7 @@ func (p *Place) terms() Terms {
 func (p *Place) with(change func(*line)) { p.req.Lines.with(p.req.Lease.Key, change) }
 
 func (p *Place) asBlocker() record.Blocker {
-	return record.Holding{Kind: p.hold.Kind, Holder: p.hold.Holder, Reason: p.hold.Reason}.Blocking(0)
+	return record.Blocker{Name: p.req.Identity, Reason: p.req.Reason}
 }
 
 // Acquire waits until it has a Tenure, which the caller must Exit. holding gives the keys that the caller holds
@@ -139,7 +144,6 @@ func (p *Place) contend(ctx context.Context) (*Tenure, error) {
 		}
 		atFront := make(chan struct{}, 1)
 		p.with(func(l *line) {
-			p.hold = p.terms().newHold(ctx)
 			p.wake = func() { atFront <- struct{}{} }
 			p.cautious, p.inherited, p.given = true, nil, nil
 			if l.front == p {

@@ -29,7 +29,8 @@ type Tenure struct {
 
 	// Lines.mu guards these.
 	state     state
-	stopped   <-chan struct{} // closed once the caller that it was offered to has given up
+	caller    context.Context //nolint:containedctx // It ends when the caller that it was offered to gives up.
+	backlog   bool            // its batch has been passed to a caller who was waiting
 	batchEnds time.Time       // after which no hold may begin in its batch
 	idle      *time.Timer     // ends a batch that nobody is inside
 	passedOn  chan struct{}   // closed once it has been released in the background
@@ -48,10 +49,10 @@ const (
 // settle turns a grant into a Tenure, in the place of replaced unless that is nil. It returns nil if the
 // Client's own Tenures leave no room.
 func (p *Place) settle(ctx context.Context, g Grant, replaced *Tenure) *Tenure {
-	t := &Tenure{req: p.req, terms: p.terms(), hold: p.hold, untrack: func() {}, stopped: p.stopped}
+	t := &Tenure{req: p.req, terms: p.terms(), hold: *p.hold, untrack: func() {}, caller: p.caller}
 	t.batchEnds = time.Now().Add(t.terms.Batch)
 	t.Session = session.New(ctx, session.Config{
-		Lease: p.req.Lease, Hold: p.hold, KeepAlive: t.terms.KeepAlive, DeleteOnRelease: t.terms.DeleteOnRelease,
+		Lease: p.req.Lease, Hold: *p.hold, KeepAlive: t.terms.KeepAlive, DeleteOnRelease: t.terms.DeleteOnRelease,
 	}, g.View)
 	if p.forTurn {
 		t.state = offered
@@ -74,7 +75,7 @@ func (p *Place) settle(ctx context.Context, g Grant, replaced *Tenure) *Tenure {
 		if !admitted {
 			return
 		}
-		own, _ := g.Find(p.hold)
+		own, _ := g.Find(*p.hold)
 		blocker := own.Blocking(p.hold.TTL)
 		if replaced != nil {
 			t.batchEnds = replaced.batchEnds
@@ -164,13 +165,13 @@ func (t *Tenure) Use(ctx context.Context, req *Request) (*Tenure, error) {
 		return t, nil
 	}
 	t.Stop()
-	p := newPlace(ctx, req, false)
+	p := newPlace(ctx, req, false).prepare()
 	p.inherited = &txn.Result{View: t.Last().Hint()}
 	next, _, err := p.try(ctx, t, func(lease record.Reading) (queue.Step, error) {
 		if own, ok := lease.Find(t.hold); ok {
-			return queue.TakeTurn(lease.Ending(own), p.hold)
+			return queue.TakeTurn(lease.Ending(own), *p.hold)
 		}
-		return queue.Try(lease, p.hold, true)
+		return queue.Try(lease, *p.hold, true)
 	})
 	if err != nil {
 		t.Keep()
@@ -222,16 +223,16 @@ func (t *Tenure) release(ctx context.Context) error {
 		end.OthersWait, end.Told = l.hasWaiters(), t.told
 		if t.terms.Limit != record.Exclusive {
 			l.drop(t) // The front may be granted this permit before the reply to its release is back.
-		} else if first := l.first(); first != nil && l.front == nil && first.hold.Limit == record.Exclusive {
-			heir, end.Next = first, &first.hold
-			l.toFront(heir)
+		} else if first := l.first(); first != nil && l.front == nil && first.req.Limit == record.Exclusive {
+			l.toFront(first)
+			heir, end.Next = first, first.hold
 		}
 	})
 	res, err := t.Release(ctx, end)
 	t.with(func(l *line) {
 		l.drop(t)
 		if heir != nil {
-			heir.inherited = heirsView(res, heir.hold)
+			heir.inherited = heirsView(res, *heir.hold)
 			heir.wake()
 		}
 	})

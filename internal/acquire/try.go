@@ -22,7 +22,7 @@ func (r *Request) Try(ctx context.Context, inTurn bool) (*Tenure, txn.View, erro
 	if t := r.joinBatch(ctx); t != nil {
 		return t, txn.View{}, nil
 	}
-	p := newPlace(ctx, r, false)
+	p := newPlace(ctx, r, false).prepare()
 	if r.Limit != record.Exclusive && !inTurn {
 		done, err := p.awaitOtherTries(ctx)
 		if err != nil {
@@ -34,7 +34,7 @@ func (r *Request) Try(ctx context.Context, inTurn bool) (*Tenure, txn.View, erro
 		return nil, txn.View{}, r.Refusal()
 	}
 	t, seen, err := p.try(ctx, nil, func(lease record.Reading) (queue.Step, error) {
-		return queue.Try(lease, p.hold, inTurn)
+		return queue.Try(lease, *p.hold, inTurn)
 	})
 	if err != nil {
 		p.leave(seen)
@@ -111,13 +111,13 @@ func (p *Place) try(ctx context.Context, replaced *Tenure, decide rule) (*Tenure
 // Succeed gets a turn in one write, in the place of a Claim that the caller would otherwise end. It returns
 // nil if it cannot.
 func (r *Request) Succeed(ctx context.Context, claim record.Hold) *Tenure {
-	p := newPlace(ctx, r, true)
+	p := newPlace(ctx, r, true).prepare()
 	t, _, _ := p.try(ctx, nil, func(lease record.Reading) (queue.Step, error) {
 		own, ok := lease.Find(claim)
 		if !ok {
 			return queue.Step{}, errs.ErrNotHeld
 		}
-		return queue.TakeTurn(lease.Ending(own), p.hold)
+		return queue.TakeTurn(lease.Ending(own), *p.hold)
 	})
 	return t
 }
