@@ -1,21 +1,33 @@
 package main
 
 import (
+	"cmp"
+	"context"
 	"os"
 	"os/exec"
+	"os/signal"
+	"syscall"
 )
 
 // Windows has no process groups to signal. The console itself sends Ctrl-C to the command, and on a loss the
 // command alone is killed, at once.
 
-var passedOn = []os.Signal{os.Interrupt}
+func catchSignals(caught chan<- os.Signal) { signal.Notify(caught, os.Interrupt, syscall.SIGTERM) }
 
-func isolate(*exec.Cmd) (restore func()) { return func() {} }
+func passInterruptOn() {}
 
-func signalGroup(cmd *exec.Cmd, sig os.Signal) {
-	if sig == os.Kill {
-		_ = cmd.Process.Kill() // It fails if the command has ended.
-	}
+// becomeCommand runs the command, and returns its exit code as an error.
+func becomeCommand(c command) error {
+	ended, err := supervision{}.supervise(context.Background(), c)
+	return cmp.Or(err, error(exit{code: ended.code}))
 }
 
-func terminateGroup(cmd *exec.Cmd) { signalGroup(cmd, os.Kill) }
+func (supervision) supervise(held context.Context, c command) (outcome, error) {
+	cmd := exec.CommandContext(held, c.path)
+	cmd.Args, cmd.Env = c.args, c.env
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+	if err := cmd.Run(); cmd.ProcessState == nil {
+		return outcome{}, cannotRun(err)
+	}
+	return outcome{code: cmd.ProcessState.ExitCode()}, nil
+}

@@ -1,22 +1,19 @@
 package main
 
 import (
-	"encoding/json"
 	"fmt"
-	"io"
-	"strconv"
+	"maps"
+	"slices"
 	"strings"
-	"text/tabwriter"
 	"time"
-	"unicode"
-	"unicode/utf16"
 
 	"k8s.io/apimachinery/pkg/util/duration"
 
 	"github.com/leaselock/leaselock"
+	"github.com/leaselock/leaselock/internal/record"
 )
 
-// These are what -o json prints.
+// These are what -o json and -o yaml print.
 type (
 	leaseList struct {
 		Items []lease `json:"items"`
@@ -29,17 +26,24 @@ type (
 		Waiters   []string          `json:"waiters"`
 	}
 	hold struct {
-		Holder   string    `json:"holder"`
-		Reason   string    `json:"reason,omitempty"`
-		Slot     *int      `json:"slot,omitempty"`
-		Limit    int       `json:"limit,omitempty"`
-		Acquired time.Time `json:"acquired,omitzero"`
-		Renewed  time.Time `json:"renewed,omitzero"`
-		Expires  time.Time `json:"expires,omitzero"`
-		Expired  bool      `json:"expired"`
+		Holder   string            `json:"holder"`
+		Reason   string            `json:"reason,omitempty"`
+		Data     map[string]string `json:"data,omitempty"`
+		Object   *record.Object    `json:"object,omitempty"`
+		Slot     *int              `json:"slot,omitempty"`
+		Limit    int               `json:"limit,omitempty"`
+		Acquired time.Time         `json:"acquired,omitzero"`
+		Renewed  time.Time         `json:"renewed,omitzero"`
+		Expires  time.Time         `json:"expires,omitzero"`
+		Expired  bool              `json:"expired"`
 	}
 	pruned struct {
-		Pruned int `json:"pruned"`
+		Pruned int      `json:"pruned"`
+		Names  []string `json:"names,omitempty"`
+		DryRun bool     `json:"dryRun,omitempty"`
+	}
+	version struct {
+		Version string `json:"version"`
 	}
 )
 
@@ -52,7 +56,13 @@ func holdsOf(s leaselock.Status) []leaselock.Status {
 }
 
 func holdOf(s leaselock.Status) hold {
-	h := hold{Holder: s.Holder, Reason: s.Reason, Limit: s.Limit, Acquired: s.Acquired, Renewed: s.Renewed, Expires: s.Expires, Expired: s.Expired}
+	h := hold{
+		Holder: s.Holder, Reason: s.Reason, Data: s.Data, Limit: s.Limit,
+		Acquired: s.Acquired, Renewed: s.Renewed, Expires: s.Expires, Expired: s.Expired,
+	}
+	if object, ok := record.ObjectIn(s.Annotations, s.Slot, s.Limit, s.Acquired); ok {
+		h.Object = &object
+	}
 	if s.Limit > 0 {
 		h.Slot = &s.Slot
 	}
@@ -95,6 +105,13 @@ func (h hold) rows() [][]string {
 			rows = append(rows, row)
 		}
 	}
+	if o := h.Object; o != nil {
+		name := strings.TrimPrefix(o.Namespace+"/"+o.Name, "/")
+		rows = append(rows, []string{"  Object:", fmt.Sprintf("%s %s (UID %s)", o.Kind, name, o.UID)})
+	}
+	for _, key := range slices.Sorted(maps.Keys(h.Data)) {
+		rows = append(rows, []string{"  Data:", key + "=" + h.Data[key]})
+	}
 	return rows
 }
 
@@ -110,52 +127,4 @@ func ago(t time.Time) string {
 		return ""
 	}
 	return since(t) + " ago, at " + t.UTC().Format(time.RFC3339)
-}
-
-// printable escapes all that could move a terminal's cursor, or change what it shows. Holders' names and
-// reasons are other people's text.
-func printable(text string) string {
-	return escaped(text, func(r rune) string { return strings.Trim(strconv.QuoteRuneToASCII(r), "'") })
-}
-
-func escaped(text string, escape func(rune) string) string {
-	var out strings.Builder
-	for _, r := range text { // Broken UTF-8 becomes U+FFFD.
-		if unicode.IsGraphic(r) {
-			out.WriteRune(r)
-		} else {
-			out.WriteString(escape(r))
-		}
-	}
-	return out.String()
-}
-
-func printTable(to io.Writer, rows [][]string) error {
-	table := tabwriter.NewWriter(to, 0, 0, 3, ' ', 0)
-	for _, row := range rows {
-		cells := make([]string, len(row))
-		for i, cell := range row {
-			cells[i] = printable(cell)
-		}
-		fmt.Fprintln(table, strings.Join(cells, "\t"))
-	}
-	return table.Flush()
-}
-
-// printJSON also escapes the control characters that JSON allows.
-func printJSON[T leaseList | lease | pruned](value T) error {
-	text, err := json.MarshalIndent(value, "", "  ")
-	if err != nil {
-		return err
-	}
-	_, err = fmt.Println(escaped(string(text), func(r rune) (escape string) {
-		if r == '\n' {
-			return "\n" // Within a string it has been escaped already.
-		}
-		for _, unit := range utf16.AppendRune(nil, r) {
-			escape += fmt.Sprintf(`\u%04x`, unit)
-		}
-		return escape
-	}))
-	return err
 }

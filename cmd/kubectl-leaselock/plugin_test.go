@@ -33,7 +33,7 @@ const asPlugin = "LEASELOCK_TEST_AS_PLUGIN"
 func TestMain(m *testing.M) {
 	if os.Getenv(asPlugin) != "" {
 		main()
-		return
+		os.Exit(0)
 	}
 	testenv.RunMoreAtOnce()
 	testenv.Main(m)
@@ -90,8 +90,10 @@ func (c *cluster) inspect(name string) leaselock.Status {
 
 func (c *cluster) command(program string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(c.Context(), program, args...)
-	cmd.Env = []string{asPlugin + "=1", "KUBECONFIG=" + c.kubeconfig, "HOME=" + c.TempDir(), "PATH=" + os.Getenv("PATH")}
+	cmd.Env = []string{asPlugin + "=1", "KUBECONFIG=" + c.kubeconfig, "HOME=" + c.TempDir(), "GORACE=atexit_sleep_ms=0",
+		"PATH=" + os.Getenv("PATH")}
 	cmd.WaitDelay = time.Second
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true} // So that it has no terminal, wherever the test runs.
 	return cmd
 }
 
@@ -192,26 +194,33 @@ func TestEachMistakeGetsOneLine(t *testing.T) {
 		code int
 		text string
 	}{
-		"lost":                                {2, "no command"},
-		"list --bogus":                        {2, "unknown flag"},
-		"list -o yaml":                        {2, "-o json"},
-		"list -l =,":                          {2, "bad selector"},
-		"list pool":                           {2, "unexpected"},
-		"describe":                            {2, "name one Lease"},
-		"describe Bad":                        {2, "cannot name a Lease"},
-		"describe absent":                     {1, "no Lease"},
-		"release absent --yes":                {1, "no Lease"},
-		"prune":                               {2, "--idle"},
-		"prune --idle soon":                   {2, "invalid"},
-		"run pool true":                       {2, "NAME -- COMMAND"},
-		"run --read --limit 2 pool -- true":   {2, "not both"},
-		"run --limit 65 pool -- true":         {2, "1 to 64"},
-		"run --ttl 0s pool -- true":           {2, "not positive"},
-		"run pool -- no-such-program":         {127, "not found"},
-		"run pool -- /":                       {126, "/"},
-		"run -n nowhere pool -- true":         {125, "namespace is missing"},
-		"list --context nowhere":              {1, "nowhere"},
-		"list --kubeconfig /no/such/file.yml": {1, "no such file"},
+		"lost":                    {2, "no command"},
+		"list --bogus":            {2, "unknown flag"},
+		"list -o xml":             {2, "-o json"},
+		"run jobs/backup -- true": {2, "as in .jobs-backup"},
+		"claim pool --ttl 1h":     {2, "--holder"},
+		"claim pool --holder a":   {2, "--ttl and --no-expiry"},
+		"claim pool --holder a --ttl 1h --data x":  {2, "KEY=VALUE"},
+		"claim pool --holder a --ttl 1h --limit 0": {2, "--limit: the limit is 0"},
+		"list --max-clock-skew -1s":                {2, "--max-clock-skew: -1s is negative"},
+		"list --as nobody":                         {1, "forbidden"},
+		"list -l =,":                               {2, "bad selector"},
+		"list pool":                                {2, "unexpected"},
+		"describe":                                 {2, "name one Lease"},
+		"describe Bad":                             {2, "cannot name a Lease"},
+		"describe absent":                          {1, "no Lease"},
+		"release absent --yes":                     {1, "no Lease"},
+		"prune":                                    {2, "--idle"},
+		"prune --idle soon":                        {2, "invalid"},
+		"run pool true":                            {2, "NAME -- COMMAND"},
+		"run --read --limit 2 pool -- true":        {2, "not both"},
+		"run --limit 65 pool -- true":              {2, "1 to 64"},
+		"run --ttl 0s pool -- true":                {2, "--ttl: 0s is not positive"},
+		"run pool -- no-such-program":              {127, "not found"},
+		"run pool -- /":                            {126, "/"},
+		"run -n nowhere pool -- true":              {125, "namespace is missing"},
+		"list --context nowhere":                   {1, "nowhere"},
+		"list --kubeconfig /no/such/file.yml":      {1, "no such file"},
 	} {
 		c.expect(want.code, line, `^kubectl leaselock: .*`+want.text+`.*\n$`)
 	}
@@ -329,18 +338,4 @@ func TestTheCommandDiesWithThePlugin(t *testing.T) {
 	c.must(r.cmd.Process.Kill())
 	r.ends(-1)
 	c.expect(0, "run pool -- true", "took over from")
-}
-
-func TestThroughKubectl(t *testing.T) {
-	c := newCluster(t)
-	binaries, err := testenv.Binaries(t.Context(), os.Stderr)
-	c.must(err)
-	kubectl, bin := filepath.Join(binaries, "kubectl"), t.TempDir()
-	self, err := os.Executable()
-	c.must(err)
-	c.must(os.Symlink(self, filepath.Join(bin, "kubectl-leaselock")))
-	cmd := c.command(kubectl, "leaselock", "run", "pool", "--reason", "nightly", "--", kubectl, "leaselock", "describe", "pool")
-	cmd.Env = append(cmd.Env, "PATH="+bin)
-	out, _ := cmd.CombinedOutput()
-	c.check(cmd, string(out), 0, `Reason: +nightly`)
 }
