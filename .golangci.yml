@@ -11,6 +11,7 @@ linters:
     - errorlint
     - gocritic
     - gosec
+    - lll
     - misspell
     - noctx
     - nolintlint
@@ -18,6 +19,9 @@ linters:
     - unconvert
     - unparam
   settings:
+    lll:
+      line-length: 120
+      tab-width: 4
     nolintlint:
       require-explanation: true
       require-specific: true
@@ -35,7 +39,12 @@ formatters:
   enable:
     - gofmt
     - goimports
+    - golines
   settings:
+    golines:
+      max-len: 120
+      tab-len: 4
+      reformat-tags: false
     goimports:
       local-prefixes:
         - github.com/leaselock/leaselock

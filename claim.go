@@ -18,9 +18,10 @@ import (
 // The call must have [WithTTL] or [WithoutExpiry]. Renewal never shortens a Claim and keeps its acquire time,
 // but a Claim that has lapsed starts anew. With [WithLimit] it is a share, and the Status describes that share.
 //
-// Claim does not wait, but inside a [Waitlist] it keeps a place in line. It fails with a [*HeldError] if a Lock or another holder has the Lease, and with
-// [ErrOverdue], without renewing, once the Claim is older than [WithMaxHold]. With those errors the Status
-// still describes the Lease. After any other error the Claim may have landed, and repeating it is safe.
+// Claim does not wait, but inside a [Waitlist] its request queues. It fails with a [*HeldError] if a Lock or
+// another holder has the Lease. Once the Claim is older than [WithMaxHold], it fails with [ErrOverdue] and does not
+// renew. With those errors the Status still describes the Lease. After any other error the Claim may have been
+// stored, and repeating it is safe.
 func (c *Client) Claim(ctx context.Context, key types.NamespacedName, holder string, opts ...Option) (Status, error) {
 	s, err := c.claim(ctx, atClaim, key, holder, opts)
 	return s, failureOn("claim", s.Key, err)
@@ -84,7 +85,8 @@ func (s settings) withClaimTTL() (settings, error) {
 }
 
 // Unclaim ends holder's Claim, or its share. It returns nil if the Lease is absent or free, or has only others'
-// shares. If someone else has it exclusively, Unclaim leaves it alone and returns a [*HeldError].
+// shares. If someone else has it exclusively, Unclaim leaves it alone and returns a [*HeldError]. The holder's
+// Claim has ended by then, so a finalizer must ignore [ErrHeld].
 func (c *Client) Unclaim(ctx context.Context, key types.NamespacedName, holder string, opts ...Option) error {
 	s, key, err := c.claimSettings(atUnclaim, key, holder, opts)
 	if err != nil {
@@ -99,7 +101,8 @@ func (c *Client) Unclaim(ctx context.Context, key types.NamespacedName, holder s
 // [Status.Shares] it ends that share, and given their Lease, all that it shows. A registered name is only
 // unlocked.
 //
-// The holder is not told: another can enter while it still works, until its next renewal fails.
+// The holder is not told: another can enter while it still works. A Lock's holder finds out at its next
+// renewal, and a Claim's at its next Extend.
 func (c *Client) ForceRelease(ctx context.Context, seen Status, opts ...Option) error {
 	if seen.seen == nil {
 		return failureOn("force release", seen.Key, invalid("the Status shows no Lease: pass one that Inspect returned"))

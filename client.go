@@ -48,7 +48,8 @@ func NewForConfig(cfg *rest.Config, opts ...Option) (*Client, error) {
 }
 
 // New returns a Client over a controller-runtime client: a manager's, a direct one, or the fake. It reads
-// past a manager's cache and starts no informer. Waiters poll unless c is a [client.WithWatch].
+// past a manager's cache and starts no informer. A mock or wrapper of your own is read through its Get.
+// Waiters poll unless c is a [client.WithWatch].
 //
 // The Client shares c's rate limiter and connection. If c makes dry runs, every write fails. If c caches
 // Unstructured objects, [Client.List] and [Client.Prune] read that cache.

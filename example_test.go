@@ -7,11 +7,19 @@ import (
 	"log"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/util/workqueue"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/fake"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/leaselock/leaselock"
+	"github.com/leaselock/leaselock/internal/memstore"
+	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
 func check(err error) {
@@ -25,6 +33,140 @@ func exampleClient() *leaselock.Client {
 	c, err := leaselock.New(fake.NewClientBuilder().Build(), leaselock.WithNamespace("default"), leaselock.WithIdentity("node-a"))
 	check(err)
 	return c
+}
+
+// exampleConfig stands in for mgr.GetConfig(). It leads to a store in memory.
+func exampleConfig() *rest.Config { return testenv.Port{Store: &memstore.Store{}}.Config() }
+
+func ExampleNewForConfig() {
+	locks, err := leaselock.NewForConfig(exampleConfig(), leaselock.WithNamespace("default"))
+	check(err)
+	pool, err := locks.NewLock(types.NamespacedName{Name: "ipam"})
+	check(err)
+
+	check(leaselock.Do(context.Background(), pool, func(context.Context) error {
+		fmt.Println("inside the lock")
+		return nil
+	}))
+	// Output: inside the lock
+}
+
+func ExampleTryDo() {
+	ctx, c, key := context.Background(), exampleClient(), types.NamespacedName{Name: "ipam"}
+	_, err := c.Claim(ctx, key, "maintenance", leaselock.WithTTL(time.Hour))
+	check(err)
+	pool, err := c.NewLock(key)
+	check(err)
+
+	err = leaselock.TryDo(ctx, pool, func(context.Context) error { panic("this does not run") })
+	fmt.Println(errors.Is(err, leaselock.ErrHeld), err)
+	// Output: true leaselock: acquire default/ipam: held by "maintenance"
+}
+
+func ExampleGuard() {
+	// These stand in for mgr.GetClient(), whose cache is behind, and mgr.GetAPIReader().
+	record := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: "10.0.0.1"}}
+	cached, live := fake.NewClientBuilder().Build(), fake.NewClientBuilder().WithObjects(record).Build()
+	guarded := leaselock.Guard(cached, live)
+	count := func(ctx context.Context) error {
+		var records corev1.ConfigMapList
+		err := guarded.List(ctx, &records, client.InNamespace("default")) // Give the scope in the call.
+		fmt.Println("records:", len(records.Items))
+		return err
+	}
+	pool, err := exampleClient().NewLock(types.NamespacedName{Name: "ipam"})
+	check(err)
+
+	check(count(context.Background()))
+	check(leaselock.Do(context.Background(), pool, count))
+	// Output:
+	// records: 0
+	// records: 1
+}
+
+// A controller does the work of Start and of the calls after it, if it is built with
+// WatchesRawSource(waits) and Complete(waits.Wrap(r)).
+func ExampleWaitlist() {
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+	pool, err := exampleClient().NewLock(types.NamespacedName{Name: "ipam"})
+	check(err)
+	r := reconcile.Func(func(ctx context.Context, req reconcile.Request) (reconcile.Result, error) {
+		return reconcile.Result{}, leaselock.TryDo(ctx, pool, func(context.Context) error {
+			fmt.Println("allocating for", req.Name)
+			return nil
+		})
+	})
+	waits := leaselock.NewWaitlist()
+	queue := workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[reconcile.Request]())
+	defer queue.ShutDown()
+	check(waits.Start(ctx, queue))
+
+	rival, err := pool.Acquire(ctx)
+	check(err)
+	result, err := waits.Wrap(r).Reconcile(ctx, reconcile.Request{NamespacedName: types.NamespacedName{Name: "pod-a"}})
+	fmt.Println("requeued:", result.RequeueAfter > 0, err)
+
+	check(pool.Release(rival))
+	req, _ := queue.Get() // Its turn has come.
+	_, err = waits.Wrap(r).Reconcile(ctx, req)
+	check(err)
+	// Output:
+	// requeued: true <nil>
+	// allocating for pod-a
+}
+
+func ExampleAll() {
+	c := exampleClient()
+	blue, err := c.NewLock(types.NamespacedName{Name: "pool-blue"})
+	check(err)
+	green, err := c.NewLock(types.NamespacedName{Name: "pool-green"})
+	check(err)
+
+	// Another caller may name them in the other order.
+	check(leaselock.Do(context.Background(), leaselock.All(green, blue), func(context.Context) error {
+		fmt.Println("moving an address between the pools")
+		return nil
+	}))
+	// Output: moving an address between the pools
+}
+
+func ExampleClient_NewSemaphore() {
+	backups, err := exampleClient().NewSemaphore(types.NamespacedName{Name: "backups"}, 2)
+	check(err)
+
+	for range 3 {
+		held, err := backups.TryAcquire(context.Background())
+		if errors.Is(err, leaselock.ErrHeld) {
+			fmt.Println("full")
+			break
+		}
+		check(err)
+		defer func() { check(backups.Release(held)) }()
+		slot, _ := backups.Slot(held)
+		fmt.Println("slot", slot)
+	}
+	// Output:
+	// slot 0
+	// slot 1
+	// full
+}
+
+func ExampleWithBatching() {
+	ctx, c := context.Background(), exampleClient()
+	pool, err := c.NewLock(types.NamespacedName{Name: "ipam"}, leaselock.WithBatching(250*time.Millisecond))
+	check(err)
+
+	allocated := 0
+	for range 100 { // These share one acquisition of the Lease, or a few.
+		check(leaselock.Do(ctx, pool, func(context.Context) error {
+			allocated++
+			return nil
+		}))
+	}
+	check(c.Flush(ctx)) // Before the process exits.
+	fmt.Println(allocated)
+	// Output: 100
 }
 
 func ExampleDo() {

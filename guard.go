@@ -25,6 +25,9 @@ import (
 // to live. Once any hold in the context is lost, every call fails with [ErrLost] before it is sent, also
 // through [context.WithoutCancel], and a call in flight is cancelled.
 //
+// Give each List its namespace and selectors in the call. A live read knows nothing of the cache's namespaces,
+// selectors, transforms or indexes, nor of client.NewNamespacedClient.
+//
 // It is no fence: a write that was sent before the loss can still land. Claims have no context, so it knows
 // nothing of them. If c or live is nil, every call fails with [ErrInvalid].
 func Guard(c client.Client, live client.Reader) client.Client {

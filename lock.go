@@ -56,7 +56,7 @@ func do(
 	return fn(held)
 }
 
-// A Lock admits holds to a key, among goroutines and processes alike: one at a time if it is from
+// A Lock lets callers hold a key, among goroutines and processes alike: one at a time if it is from
 // [Client.NewLock], and several if it is from [Client.NewSemaphore] or [Client.NewReadLock]. It is safe for
 // concurrent use, and cheap enough to make for each use.
 type Lock struct {
@@ -80,9 +80,8 @@ func (c *Client) NewLock(key types.NamespacedName, opts ...Option) (*Lock, error
 
 // NewSemaphore returns a Lock whose holds are shares of key, for a limit from 1 to 64.
 //
-// A key is held either exclusively or by shares. A share is admitted while the shares, with it, number no more
-// than the lowest limit among them, so callers may disagree on the limit. All that is said of a Lock holds for
-// each share, and all kinds wait in one line.
+// At most limit callers hold the key at once. If their limits differ, the smallest applies. All that is said of a
+// Lock holds for each share, and shares wait in one queue with exclusive holds.
 func (c *Client) NewSemaphore(key types.NamespacedName, limit int, opts ...Option) (*Lock, error) {
 	if problem := checkLimit(limit); problem != "" {
 		return nil, failureOn("new lock", key, invalid(problem))
@@ -123,9 +122,9 @@ func (c *Client) newLock(at site, key types.NamespacedName, limit int, opts []Op
 // hold may be entered as a share. The reverse would wait for itself, and fails with [ErrInvalid]. Re-entry keeps
 // the limit and the slot of the hold, so a read lock that is entered as a semaphore does not obey that one's limit.
 //
-// On failure Acquire returns ctx itself. Errors that will not pass, such as Forbidden, come at once. If the
+// On failure Acquire returns ctx itself. Permanent errors, such as Forbidden, come at once. If the
 // wait ends, the error wraps the context's, and the last [*HeldError] or API error; Acquire may then take
-// up to 0.7 s more to take back what it wrote.
+// up to a second more to take back what it wrote.
 func (l *Lock) Acquire(ctx context.Context) (context.Context, error) {
 	return acquireAll(ctx, []*Lock{l}, true)
 }
@@ -133,14 +132,14 @@ func (l *Lock) Acquire(ctx context.Context) (context.Context, error) {
 // TryAcquire is [Lock.Acquire] without the wait: it fails with a [*HeldError] if the lock is held, or if
 // another goroutine of this Client is ahead of it. If the server hangs, it fails within about 10 s.
 //
-// An exclusive Lock takes a free Lease ahead of waiters in other processes, except inside a [Waitlist]. A
-// share goes in only if that leaves room for them.
+// Outside a [Waitlist], an exclusive Lock takes a free Lease ahead of waiters in other processes, and a share does
+// so if it leaves room for them. Neither goes ahead of a waiter that has been overtaken already.
 func (l *Lock) TryAcquire(ctx context.Context) (context.Context, error) {
 	return acquireAll(ctx, []*Lock{l}, false)
 }
 
 // Release counts down on the hold that ctx carries. At zero it ends the hold's contexts, then frees the
-// Lease, or hands it to the next in line. It works with a cancelled context, and keeps trying for about two
+// Lease, or hands it to the next in the queue. It works with a cancelled context, and keeps trying for about two
 // thirds of the TTL, from 3 s to 30 s. If the server stays out of reach it returns that error. Other Clients
 // must then wait for the hold to expire, but this one need not.
 //
@@ -159,7 +158,7 @@ func (l *Lock) Renew(ctx context.Context) error {
 }
 
 // Token returns the fencing token of the hold that ctx carries on this Lock's key, and false if it carries
-// none. Where locks are nested, use it in place of the function [Token].
+// none. Reading it ends a batch: see [WithBatching]. Where locks are nested, use it in place of the function [Token].
 func (l *Lock) Token(ctx context.Context) (int64, bool) {
 	if h := l.inUse(ctx); h != nil {
 		return h.Token()
@@ -167,7 +166,7 @@ func (l *Lock) Token(ctx context.Context) (int64, bool) {
 	return 0, false
 }
 
-// Slot returns the slot of the share that ctx carries on this Lock's key. No other live share has that slot,
+// Slot returns the number of the share that ctx carries on this Lock's key. No other live share has that number,
 // and it is below the limit of the Lock that took the share. Slot returns false if ctx carries no hold there, or an exclusive one.
 func (l *Lock) Slot(ctx context.Context) (int, bool) {
 	if h := l.inUse(ctx); h != nil {

@@ -16,8 +16,6 @@ import (
 
 	"github.com/go-logr/logr"
 	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
-
-	"github.com/leaselock/leaselock/internal/testing/release"
 )
 
 var works = []struct {
@@ -48,10 +46,9 @@ var works = []struct {
 
 func main() {
 	only := flag.String("run", "", "run only the work whose name matches this `regexp`")
-	noPeers := flag.Bool("no-peers", false, "leave out the last release, leaderelection and etcd")
+	noPeers := flag.Bool("no-peers", false, "leave out leaderelection and etcd")
 	profile := flag.String("profile", "", "write 10 s CPU profiles of this process and the API server to `prefix`-*.pprof")
 	flag.Parse()
-	release.Relaunch()
 	ctrllog.SetLogger(logr.Discard())
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, *only, *profile, !*noPeers)

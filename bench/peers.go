@@ -21,7 +21,6 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/leaselock/leaselock"
-	"github.com/leaselock/leaselock/internal/testing/release"
 )
 
 // A contender runs section under its lock.
@@ -39,7 +38,6 @@ type lock struct {
 
 var (
 	ours      = lock{"leaselock", 1, joinWith(func(c *leaselock.Client, key types.NamespacedName) (*leaselock.Lock, error) { return c.NewLock(key) })}
-	released  = lock{"leaselock, format 2", 1, joinReleased}
 	customary = lock{"leaderelection 15s/10s/2s", 1, joinElection(2 * time.Second)}
 	tuned     = lock{"leaderelection, 100ms retry", 1, joinElection(100 * time.Millisecond)}
 	etcdMutex = lock{"etcd concurrency.Mutex", 1, joinEtcd}
@@ -50,7 +48,7 @@ var (
 
 func (r *rig) locks() []lock {
 	if r.peers {
-		return []lock{ours, released, customary, tuned, etcdMutex}
+		return []lock{ours, customary, tuned, etcdMutex}
 	}
 	return []lock{ours}
 }
@@ -91,19 +89,6 @@ func joinWith(newLock func(*leaselock.Client, types.NamespacedName) (*leaselock.
 		l, err := newLock(c, key)
 		return under(l), err
 	}
-}
-
-func joinReleased(_ context.Context, r *rig, key types.NamespacedName, id string) (contender, error) {
-	cfg, err := r.connect()
-	if err != nil {
-		return nil, err
-	}
-	c, err := release.Released[2](cfg, release.Options{Identity: id, TTL: 15 * time.Second, Skew: 30 * time.Second})
-	if err != nil {
-		return nil, err
-	}
-	l, err := c.NewLock(key)
-	return under(l), err
 }
 
 func under(l leaselock.Locker) contender {

@@ -177,7 +177,7 @@ func crowds(sizes ...int) func(context.Context, *rig) error {
 		defer cancel()
 		locks := []lock{ours}
 		if r.peers {
-			locks = append(locks, released, etcdMutex)
+			locks = append(locks, etcdMutex)
 		}
 		own := map[int]result{}
 		for _, n := range sizes {
@@ -185,9 +185,7 @@ func crowds(sizes ...int) func(context.Context, *rig) error {
 			if err != nil {
 				return err
 			}
-			if own[n] = medians[ours.name]; r.peers && n >= 250 {
-				atMost("time over that of the last release", ratio(own[n].took, medians[released.name].took), 1)
-			}
+			own[n] = medians[ours.name]
 		}
 		if big, ok := own[250]; ok {
 			atMost("time per acquisition, 250 over 25", ratio(big.took/250, own[25].took/25), 3)

@@ -65,8 +65,12 @@ func TestLinksLeadSomewhere(t *testing.T) {
 }
 
 func TestEveryOptionIsInTheReference(t *testing.T) {
-	source, err := os.ReadFile("../options.go")
-	must(t, err)
+	var source []byte
+	for _, path := range []string{"../options.go", "../claim_options.go"} {
+		text, err := os.ReadFile(path)
+		must(t, err)
+		source = append(source, text...)
+	}
 	reference := pages(t)["options.md"]
 	for _, option := range regexp.MustCompile(`(?m)^func (With\w+)`).FindAllStringSubmatch(string(source), -1) {
 		if !strings.Contains(reference, "| `"+option[1]+"`") {

@@ -1,7 +1,11 @@
 // Package leaselocktest runs the real lock protocol in memory, for unit tests of code that uses leaselock.
 //
-// Its store is as strict as an API server: it sets UIDs, honours preconditions and gives tokens that always
-// rise. It needs no binaries and does no waiting of its own, with or without testing/synctest. From Ginkgo,
+//	cluster := leaselocktest.New(t)
+//	r := &Reconciler{Locks: cluster.Client()}
+//	release := cluster.Hold(key) // The lock is busy until release is called.
+//
+// Unlike the fake clients, its store sets UIDs, honours preconditions and gives tokens that always rise. Unlike an
+// API server, it accepts a namespace that does not exist. It needs no binaries and does no waiting of its own, with or without testing/synctest. From Ginkgo,
 // pass GinkgoTB() to [New].
 package leaselocktest
 

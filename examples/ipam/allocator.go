@@ -17,7 +17,11 @@ const addressLabel = "ipam.example.com/address"
 var pool = netip.MustParsePrefix("10.42.0.0/24")
 
 // allocator hands out addresses as a CNI does. Each pod's record is a ConfigMap of its own, so the server
-// sees no conflict when two pods choose one address: only the lock prevents that.
+// sees no conflict when two pods choose one address: only the lock prevents that, which is what this example shows.
+//
+// That leaves one gap: a Create that timed out, or whose sender was paused, can land after the next holder has
+// listed. Production code names each record after its address, or records the choice in an Update of the pool, as
+// examples/controller does.
 type allocator struct {
 	lock    leaselock.Locker
 	records corev1client.ConfigMapInterface

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// lingerTime is how long a write in flight is heard out after the caller has given up. Its reply
+	// lingerTime is how long a caller who has given up still waits for the reply to a pending write. That
 	// tells whether there is anything to take back.
 	lingerTime = 200 * time.Millisecond
 )

@@ -35,9 +35,9 @@ type Policy struct {
 	// Persistent has transient faults retried until the context ends.
 	Persistent bool
 	// Hedge, if set, returns how long to wait for an answer before the same request is sent again, on a new
-	// connection. The earlier one is still heard out. No pause between retries is more than half as long.
+	// connection. It still waits for the earlier one. No pause between retries is more than half as long.
 	Hedge func() time.Duration
-	// Linger is how long a write in flight is heard out after the context has ended.
+	// Linger is how long the reply to a pending write is waited for after the context has ended.
 	Linger time.Duration
 	// Stagger has a lost race followed by a random pause of about the time that it took, to spread out a crowd.
 	Stagger bool
