@@ -76,7 +76,8 @@ func WithHolderObject(obj client.Object, scheme *runtime.Scheme, live client.Rea
 // It applies to Claim.
 func WithTakeoverIf(gone func(ctx context.Context, held Status) (bool, error)) Option {
 	return option("WithTakeoverIf", atClaim, func(s *settings) string {
-		if s.holderGone = gone; gone == nil {
+		s.holderGone = gone
+		if gone == nil {
 			return "the function is nil: pass one, or leave the option out"
 		}
 		return ""

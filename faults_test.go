@@ -364,14 +364,16 @@ func TestCleanUpRacingAcquisitionOnManyKeys(t *testing.T) {
 				// A release fails if the hold has been deleted under it.
 				var err error
 				if p := []*peer{a, b}[i]; i == 1 && n%2 == 0 {
-					if _, err = p.Claim(e.Context(), key, "b", anHour); err == nil {
+					_, err = p.Claim(e.Context(), key, "b", anHour)
+					if err == nil {
 						_, err = p.Extend(e.Context(), key, "b", anHour)
 						err = errors.Join(err, p.Unclaim(e.Context(), key, "b", leaselock.WithDeleteOnRelease()))
 					}
 				} else {
 					l := p.lockOn(key.Name, leaselock.WithDeleteOnRelease())
 					var held context.Context
-					if held, err = l.TryAcquire(e.Context()); err == nil {
+					held, err = l.TryAcquire(e.Context())
+					if err == nil {
 						err = l.Release(held)
 					}
 				}

@@ -127,8 +127,14 @@ var fakes = map[string]func(*testing.T) *env{
 		must(t, errors.Join(coordinationv1.AddToScheme(small), corev1.AddToScheme(small)))
 		return controllerEnv(t, controllerfake.NewClientBuilder().WithScheme(small).Build())
 	},
-	"Clientset":       func(t *testing.T) *env { t.Helper(); return clientsetEnv(t, clientgofake.NewClientset()) },
-	"SimpleClientset": func(t *testing.T) *env { t.Helper(); return clientsetEnv(t, clientgofake.NewSimpleClientset()) }, //nolint:staticcheck // Still in wide use.
+	"Clientset": func(t *testing.T) *env {
+		t.Helper()
+		return clientsetEnv(t, clientgofake.NewClientset())
+	},
+	"SimpleClientset": func(t *testing.T) *env {
+		t.Helper()
+		return clientsetEnv(t, clientgofake.NewSimpleClientset())
+	}, //nolint:staticcheck // Still in wide use.
 }
 
 var fakeKey = types.NamespacedName{Namespace: "default", Name: "pool"}
@@ -316,7 +322,8 @@ func (e *env) start(ctx context.Context, l *leaselock.Lock) *attempt {
 		a.held, a.err = l.Acquire(ctx)
 	}()
 	e.Cleanup(func() {
-		if <-a.done; a.err == nil && leaselock.Depth(a.held) > 0 {
+		<-a.done
+		if a.err == nil && leaselock.Depth(a.held) > 0 {
 			_ = l.Release(a.held)
 		}
 	})

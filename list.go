@@ -87,7 +87,8 @@ func (c *Client) walk(ctx context.Context, namespace string, selector labels.Sel
 				return err
 			}
 		}
-		if opts.Continue = page.Continue; opts.Continue == "" {
+		opts.Continue = page.Continue
+		if opts.Continue == "" {
 			return nil
 		}
 	}

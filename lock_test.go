@@ -88,7 +88,8 @@ func TestTheRecordIsAnOrdinaryLease(t *testing.T) {
 			equal(e.T, "transitions", *spec.LeaseTransitions, i)
 			sameTime(e.T, "acquireTime", spec.AcquireTime.Time, spec.RenewTime.Time)
 			must(e.T, l.Release(held))
-			if spec = e.lease().Spec; spec.HolderIdentity != nil || spec.AcquireTime != nil || spec.RenewTime != nil {
+			spec = e.lease().Spec
+			if spec.HolderIdentity != nil || spec.AcquireTime != nil || spec.RenewTime != nil {
 				e.Fatalf("a free Lease has the spec %v", &spec)
 			}
 		}

@@ -60,7 +60,8 @@ func WithLogger(logger logr.Logger) Option {
 // It applies to a Client.
 func WithMetrics(r prometheus.Registerer) Option {
 	return option("WithMetrics", atClient, func(s *settings) string {
-		if s.registerer = r; isNil(r) {
+		s.registerer = r
+		if isNil(r) {
 			return "the Registerer is nil: pass one, or leave the option out"
 		}
 		return ""
@@ -73,7 +74,8 @@ func WithMetrics(r prometheus.Registerer) Option {
 // It applies to a Client and Locks.
 func WithEvents(r events.EventRecorder) Option {
 	return option("WithEvents", atClient|atLocks, func(s *settings) string {
-		if s.events = r; isNil(r) {
+		s.events = r
+		if isNil(r) {
 			return "the recorder is nil: pass one, such as a manager's GetEventRecorder(name), or leave the option out"
 		}
 		return ""
@@ -86,7 +88,8 @@ func WithEvents(r events.EventRecorder) Option {
 // It applies to Locks, Claim and Extend.
 func WithReason(reason string) Option {
 	return option("WithReason", atLocks|atClaim|atExtend, func(s *settings) string {
-		if s.reason = reason; reason == "" {
+		s.reason = reason
+		if reason == "" {
 			return ""
 		}
 		return checkText("the reason", reason, maxReason)

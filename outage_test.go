@@ -77,14 +77,17 @@ func TestAHoldSurvivesWritesThatTakeFourSeconds(t *testing.T) {
 
 func TestAHoldSurvivesFiveSecondsOfAnyOutage(t *testing.T) {
 	for name, outage := range map[string]testenv.Hook{
-		"silence":      testenv.Call.Swallow,
-		"lost replies": func(c testenv.Call) (*http.Response, error) { c.Land(); return c.Swallow() },
-		"refusals":     unreachable,
-		"a proxy":      answer(http.StatusNotFound),
-		"403":          forbid,
-		"401":          failWith(apierrors.NewUnauthorized("expired")),
-		"429":          failWith(apierrors.NewTooManyRequests("slow down", 8)),
-		"500":          failWith(apierrors.NewServiceUnavailable("starting")),
+		"silence": testenv.Call.Swallow,
+		"lost replies": func(c testenv.Call) (*http.Response, error) {
+			c.Land()
+			return c.Swallow()
+		},
+		"refusals": unreachable,
+		"a proxy":  answer(http.StatusNotFound),
+		"403":      forbid,
+		"401":      failWith(apierrors.NewUnauthorized("expired")),
+		"429":      failWith(apierrors.NewTooManyRequests("slow down", 8)),
+		"500":      failWith(apierrors.NewServiceUnavailable("starting")),
 	} {
 		t.Run(name, func(t *testing.T) {
 			inMemory(t, func(e *env) {
@@ -218,7 +221,10 @@ func TestASlowWaiterIsServedInTurnBesideImpatientRivals(t *testing.T) {
 					var entries, overtaken atomic.Int32
 					done := make(chan error)
 					wait := func() {
-						done <- leaselock.Do(e.within(10*time.Second), b.lock(), func(context.Context) error { overtaken.Store(entries.Load()); return nil })
+						done <- leaselock.Do(e.within(10*time.Second), b.lock(), func(context.Context) error {
+							overtaken.Store(entries.Load())
+							return nil
+						})
 					}
 					if arrives == "first" {
 						go wait()
@@ -233,18 +239,24 @@ func TestASlowWaiterIsServedInTurnBesideImpatientRivals(t *testing.T) {
 						l := p.lock(leaselock.WithAcquireTimeout(200 * time.Millisecond))
 						rivals.Go(func() {
 							for ctx.Err() == nil {
-								_ = leaselock.Do(ctx, l, func(context.Context) error { entries.Add(1); time.Sleep(20 * time.Millisecond); return nil })
+								_ = leaselock.Do(ctx, l, func(context.Context) error {
+									entries.Add(1)
+									time.Sleep(20 * time.Millisecond)
+									return nil
+								})
 							}
 						})
 					}
-					if release(); arrives == "later" {
+					release()
+					if arrives == "later" {
 						time.Sleep(time.Second)
 						go wait()
 					}
 					err := <-done
 					stop()
 					rivals.Wait()
-					if must(e.T, err); arrives == "first" {
+					must(e.T, err)
+					if arrives == "first" {
 						equal(e.T, "times overtaken", overtaken.Load(), 0)
 					}
 					time.Sleep(10 * time.Second)

@@ -130,7 +130,10 @@ func TestAWaiterGetsTheNextTurnFromALoopingHolder(t *testing.T) {
 		var served atomic.Bool
 		var wg sync.WaitGroup
 		wg.Go(func() {
-			_ = leaselock.Do(e.Context(), b, func(context.Context) error { served.Store(true); return nil })
+			_ = leaselock.Do(e.Context(), b, func(context.Context) error {
+				served.Store(true)
+				return nil
+			})
 		})
 		for start := time.Now(); !served.Load(); {
 			equal(e.T, "B is starved", time.Since(start) > time.Minute, false)

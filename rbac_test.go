@@ -147,7 +147,10 @@ func TestTheDocumentedFlowSchemaCoversRenewals(t *testing.T) {
 		onLevel.Store(err == nil && resp.Header.Get(flowcontrolv1.ResponseHeaderMatchedPriorityLevelConfigurationUID) == string(level.UID))
 		return resp, err
 	})
-	renewsOnLevel := func() bool { must(t, l.Renew(held)); return onLevel.Load() }
+	renewsOnLevel := func() bool {
+		must(t, l.Renew(held))
+		return onLevel.Load()
+	}
 	equal(t, "it is on that level without the FlowSchema", renewsOnLevel(), false)
 	must(t, e.ctrl.Create(e.Context(), &schema))
 	testenv.Eventually(t, "renewals to be on the leader-election level", renewsOnLevel)

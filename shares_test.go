@@ -52,7 +52,8 @@ func TestASemaphoreKeepsItsLimitAndItsSlots(t *testing.T) {
 					time.Sleep(30 * time.Millisecond)
 					mu.Lock()
 					defer mu.Unlock()
-					if inUse[slot] = false; clash {
+					inUse[slot] = false
+					if clash {
 						return errors.New("two shares in one slot, or a token that did not rise")
 					}
 					return nil
@@ -246,7 +247,10 @@ func TestAStreamOfEitherKindStarvesNeither(t *testing.T) {
 					}
 					wg.Go(func() {
 						for ; ctx.Err() == nil; time.Sleep(10 * time.Millisecond) {
-							_ = do(ctx, l, func(context.Context) error { time.Sleep(time.Second); return nil })
+							_ = do(ctx, l, func(context.Context) error {
+								time.Sleep(time.Second)
+								return nil
+							})
 						}
 					})
 					time.Sleep(300 * time.Millisecond)
@@ -258,7 +262,10 @@ func TestAStreamOfEitherKindStarvesNeither(t *testing.T) {
 }
 
 func TestSharesThatKeepTryingLeaveAFreeLeaseToASlowerWriter(t *testing.T) {
-	work := func(context.Context) error { time.Sleep(time.Second); return nil }
+	work := func(context.Context) error {
+		time.Sleep(time.Second)
+		return nil
+	}
 	for name, try := range map[string]func(context.Context, *peer){
 		"TryDo": func(ctx context.Context, p *peer) { _ = leaselock.TryDo(ctx, p.reader(), work) },
 		"Claim": func(ctx context.Context, p *peer) {
@@ -320,7 +327,8 @@ func TestADeadOrCancelledWriterDoesNotKeepReadersOut(t *testing.T) {
 			e.queued("writer")
 			reader := e.start(e.Context(), e.peer("reader").reader())
 			time.Sleep(time.Minute)
-			if e.waiting(reader); dies {
+			e.waiting(reader)
+			if dies {
 				writer.tap.Set(unreachable)
 			}
 			cancel()

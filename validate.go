@@ -41,7 +41,8 @@ var podNamespace = sync.OnceValue(func() string {
 
 // resolveNamespace fills in an empty namespace and checks the result.
 func (s settings) resolveNamespace(namespace string) (string, error) {
-	if namespace = cmp.Or(namespace, s.namespace); namespace == "" {
+	namespace = cmp.Or(namespace, s.namespace)
+	if namespace == "" {
 		namespace = podNamespace()
 	}
 	if namespace == "" {

@@ -149,7 +149,10 @@ func TestAWaiterWithAUselessWatchIsNotStarved(t *testing.T) {
 				l := e.peer(name).lock()
 				busy.Go(func() {
 					for ctx.Err() == nil {
-						_ = leaselock.Do(ctx, l, func(context.Context) error { time.Sleep(100 * time.Millisecond); return nil })
+						_ = leaselock.Do(ctx, l, func(context.Context) error {
+							time.Sleep(100 * time.Millisecond)
+							return nil
+						})
 					}
 				})
 			}

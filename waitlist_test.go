@@ -60,7 +60,10 @@ func (e *env) controller(priorities bool, workers int, work func(ctx context.Con
 		})),
 	})
 	must(e.T, err)
-	must(e.T, errors.Join(c.Watch(waits), c.Watch(source.Func(func(_ context.Context, q workQueue) error { queues <- q; return nil }))))
+	must(e.T, errors.Join(c.Watch(waits), c.Watch(source.Func(func(_ context.Context, q workQueue) error {
+		queues <- q
+		return nil
+	}))))
 	ctx, cancel := context.WithCancel(e.Context())
 	go func() { _ = c.Start(ctx) }()
 	w.queue, w.stop = <-queues, cancel
@@ -236,7 +239,10 @@ func TestAllIsServedOnTheListThoughNeverAreBothFree(t *testing.T) {
 			l := e.peer("busy").lockOn(name)
 			go func() {
 				for ctx.Err() == nil {
-					_ = leaselock.Do(ctx, l, func(context.Context) error { time.Sleep(7 * time.Second); return nil })
+					_ = leaselock.Do(ctx, l, func(context.Context) error {
+						time.Sleep(7 * time.Second)
+						return nil
+					})
 				}
 			}()
 			time.Sleep(time.Second)
@@ -354,7 +360,7 @@ func TestAWaitlistUnderARealManager(t *testing.T) {
 			for _, name := range []string{"deleted", "first", "second", "claims"} {
 				must(t, e.ctrl.Create(e.Context(), configMap(e.key.Namespace, name)))
 			}
-			e.at("claimed").queued("controller") // So the one worker has waited for none of them.
+			e.at("claimed").queued("claims") // So the one worker has waited for none of them.
 			must(t, e.ctrl.Delete(e.Context(), configMap(e.key.Namespace, "deleted")))
 			testenv.Eventually(t, "the cache to see the deletion", func() bool {
 				return mgr.GetClient().Get(e.Context(), client.ObjectKey{Namespace: e.key.Namespace, Name: "deleted"}, &corev1.ConfigMap{}) != nil

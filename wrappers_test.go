@@ -149,7 +149,10 @@ func TestReentryKeepsNothing(t *testing.T) {
 		},
 		"from the last re-entry": func() error {
 			a, b = b, a
-			return leaselock.Do(chained, a, func(ctx context.Context) error { chained = ctx; return nil })
+			return leaselock.Do(chained, a, func(ctx context.Context) error {
+				chained = ctx
+				return nil
+			})
 		},
 	} {
 		before := liveObjects()

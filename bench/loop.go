@@ -36,8 +36,13 @@ func (r *rig) loopOnce(ctx context.Context, l lock, hold time.Duration) (result,
 		for ; limited.Err() == nil; time.Sleep(10 * time.Millisecond) {
 			asked := time.Now()
 			waited := func() { longest[i] = max(longest[i], time.Since(asked)) }
-			if err := c(limited, func() { waited(); turns[i]++; section() }); err != nil {
-				if waited(); limited.Err() == nil || errors.Is(err, leaselock.ErrLost) {
+			if err := c(limited, func() {
+				waited()
+				turns[i]++
+				section()
+			}); err != nil {
+				waited()
+				if limited.Err() == nil || errors.Is(err, leaselock.ErrLost) {
 					return err
 				}
 			}

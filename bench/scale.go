@@ -51,7 +51,8 @@ func manyHeld(ctx context.Context, r *rig) error {
 	perSecond, first := make([]int, 60), r.tap.Count()
 	for i := range perSecond {
 		count := r.tap.Count()
-		if time.Sleep(time.Second); ctx.Err() != nil {
+		time.Sleep(time.Second)
+		if ctx.Err() != nil {
 			return ctx.Err()
 		}
 		perSecond[i] = r.tap.Count() - count

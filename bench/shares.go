@@ -90,7 +90,10 @@ func manyShares(ctx context.Context, r *rig) error {
 		inside := make(chan struct{})
 		group.Go(func() error {
 			defer func() { inside <- struct{}{} }()
-			err := c(ctx, func() { inside <- struct{}{}; <-done })
+			err := c(ctx, func() {
+				inside <- struct{}{}
+				<-done
+			})
 			if errors.Is(err, leaselock.ErrLost) {
 				lost.Add(1)
 				return nil
@@ -152,7 +155,8 @@ func queuedReaders(ctx context.Context, r *rig, n int) (writes int, _ error) {
 	leave := make(chan struct{})
 	for i := 0; i < n && err == nil; i++ {
 		var c contender
-		if c, err = readLock.join(ctx, r, key, fmt.Sprint("node-", i)); err == nil {
+		c, err = readLock.join(ctx, r, key, fmt.Sprint("node-", i))
+		if err == nil {
 			inside.Add(1)
 			group.Go(func() error {
 				return c(ctx, func() {

@@ -40,7 +40,8 @@ func bothWays(t *testing.T, test func(*testing.T, *leaselocktest.Cluster)) {
 	test(t, leaselocktest.New(t))
 	synctest.Test(t, func(t *testing.T) {
 		start := time.Now()
-		if test(t, leaselocktest.New(t)); time.Since(start) != 0 {
+		test(t, leaselocktest.New(t))
+		if time.Since(start) != 0 {
 			t.Errorf("it waited for %v", time.Since(start))
 		}
 	})
@@ -132,11 +133,14 @@ func (r *recorder) Fatal(args ...any)                 { r.Fatalf("%s", fmt.Sprin
 func TestMisuseFailsTheTestAndNamesTheFix(t *testing.T) {
 	for fix, misuse := range map[string]func(*testing.T, *leaselocktest.Cluster){
 		"default/pool was not released": func(t *testing.T, c *leaselocktest.Cluster) { _, _ = newLock(t, c.Client()).Acquire(t.Context()) },
-		"release that first":            func(_ *testing.T, c *leaselocktest.Cluster) { c.Hold(key); c.Hold(key) },
-		"inside the critical section":   func(_ *testing.T, c *leaselocktest.Cluster) { c.Lose(key) },
-		"SafeName":                      func(_ *testing.T, c *leaselocktest.Cluster) { c.Hold(types.NamespacedName{Name: "A"}) },
-		"the error is nil":              func(_ *testing.T, c *leaselocktest.Cluster) { c.Fail(nil) },
-		"WithTTL":                       func(_ *testing.T, c *leaselocktest.Cluster) { c.Client(leaselock.WithTTL(0)) },
+		"release that first": func(_ *testing.T, c *leaselocktest.Cluster) {
+			c.Hold(key)
+			c.Hold(key)
+		},
+		"inside the critical section": func(_ *testing.T, c *leaselocktest.Cluster) { c.Lose(key) },
+		"SafeName":                    func(_ *testing.T, c *leaselocktest.Cluster) { c.Hold(types.NamespacedName{Name: "A"}) },
+		"the error is nil":            func(_ *testing.T, c *leaselocktest.Cluster) { c.Fail(nil) },
+		"WithTTL":                     func(_ *testing.T, c *leaselocktest.Cluster) { c.Client(leaselock.WithTTL(0)) },
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			r := &recorder{}
@@ -144,7 +148,8 @@ func TestMisuseFailsTheTestAndNamesTheFix(t *testing.T) {
 				defer func() { _ = recover() }()
 				misuse(t, leaselocktest.New(r))
 			}()
-			if r.cleanUp(); len(r.failures) != 1 || !strings.Contains(r.failures[0], fix) {
+			r.cleanUp()
+			if len(r.failures) != 1 || !strings.Contains(r.failures[0], fix) {
 				t.Errorf("the failures are %q, want one that says %q", r.failures, fix)
 			}
 		})

@@ -10,6 +10,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"regexp"
 	"runtime"
@@ -34,6 +35,12 @@ func TestMain(m *testing.M) {
 	if os.Getenv(asPlugin) != "" {
 		main()
 		os.Exit(0)
+	}
+	// Under nohup, or in a script's background, children would inherit these as ignored. Caught ones are not inherited.
+	for _, s := range []os.Signal{syscall.SIGHUP, syscall.SIGINT} {
+		if signal.Ignored(s) {
+			signal.Notify(make(chan os.Signal, 1), s)
+		}
 	}
 	testenv.RunMoreAtOnce()
 	testenv.Main(m)
@@ -144,7 +151,8 @@ func (r running) until(text string) string {
 	var read []byte
 	for !strings.HasSuffix(string(read), text) {
 		b, err := r.output.ReadByte()
-		if read = append(read, b); err != nil {
+		read = append(read, b)
+		if err != nil {
 			r.Fatalf("it printed %q, and never %q", read, text)
 		}
 	}

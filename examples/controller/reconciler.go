@@ -71,7 +71,8 @@ func (r reconciler) allocate(ctx context.Context, key types.NamespacedName, pool
 	var wanted *allocation
 	existing := sets.New[string]()
 	for i, a := range all.Items {
-		if existing.Insert(a.Name); a.Name == key.Name && a.Data["address"] == "" {
+		existing.Insert(a.Name)
+		if a.Name == key.Name && a.Data["address"] == "" {
 			wanted = &all.Items[i]
 		}
 	}

@@ -93,7 +93,8 @@ func TestCtrlCLeavesNothingBehind(t *testing.T) {
 			_ = syscall.Kill(-cmd.Process.Pid, syscall.SIGINT) // As a terminal sends it.
 		}
 	}
-	if _ = cmd.Wait(); cmd.ProcessState.ExitCode() != 130 {
+	_ = cmd.Wait()
+	if cmd.ProcessState.ExitCode() != 130 {
 		t.Fatalf("it ended with %v", cmd.ProcessState)
 	}
 }

@@ -89,7 +89,8 @@ func (c *claimer) run(ctx context.Context) (txn.View, error) {
 			c.evicted = nil
 			return c.decide(ctx, v)
 		})
-		switch view = res.View; {
+		view = res.View
+		switch {
 		case errors.Is(err, txn.ErrAltered) && c.began:
 			_, _ = end(ctx, c.Request.Request) // If this fails too, what was stored expires.
 			return view.Stale(), err

@@ -31,7 +31,8 @@ func (o owners) after(old, lease *coordinationv1.Lease, opts Options) (owners, [
 			return
 		}
 		touched[next[name]] = true
-		if delete(next, name); present {
+		delete(next, name)
+		if present {
 			next[name], touched[opts.Manager], dated = opts.Manager, true, true
 		}
 	}

@@ -42,7 +42,8 @@ func applyPatch(lease *coordinationv1.Lease, body []byte) error {
 func applyAsJSON(lease *coordinationv1.Lease, body []byte) error {
 	patch, patchErr := jsonpatch.DecodePatch(body)
 	doc, err := json.Marshal(lease)
-	if err = errors.Join(patchErr, err); err == nil {
+	err = errors.Join(patchErr, err)
+	if err == nil {
 		doc, err = patch.Apply(doc)
 	}
 	if err != nil {

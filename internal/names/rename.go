@@ -62,7 +62,8 @@ func (r rename) run(ctx context.Context) error {
 		return unlockOld(err)
 	}
 	if err == nil {
-		if err = r.deleteOld(undo, old); err == nil {
+		err = r.deleteOld(undo, old)
+		if err == nil {
 			return nil
 		}
 	}
@@ -111,7 +112,8 @@ func (r rename) takeBack(ctx context.Context, old txn.View, cause error) error {
 		return r.bothStand(errors.Join(cause, lockErr, err))
 	}
 	if stood { // Otherwise another rename may be deleting the old name, and counting on the new one.
-		if _, err = r.to.deleteLocked(ctx, locked); err == nil {
+		_, err = r.to.deleteLocked(ctx, locked)
+		if err == nil {
 			return cause
 		}
 	}

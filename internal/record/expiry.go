@@ -143,7 +143,8 @@ func (r Reading) UntilAdmitted(limits ...int) time.Duration {
 	// Those that will last longest are kept for as long as there is room. The next must expire first.
 	limits, wait := slices.Clone(limits), -r.settledFor()
 	for _, h := range r.longestFirst() {
-		if limits = append(limits, h.Limit); !Fits(limits) {
+		limits = append(limits, h.Limit)
+		if !Fits(limits) {
 			if left := r.UntilExpired(h); left > 0 || !r.Shared() {
 				return left
 			}

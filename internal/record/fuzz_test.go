@@ -188,7 +188,8 @@ func FuzzShare(f *testing.F) {
 	f.Add(uint8(5), `{"kind":"lock","holder":"a","limit":2}`, "\x00<>")
 	f.Add(uint8(1), `null`, "~/")
 	f.Fuzz(func(t *testing.T, slot uint8, text, holder string) {
-		if slot %= record.MaxLimit; holder == "" || !utf8.ValidString(text+" "+holder) || len(text+holder) > 1<<12 {
+		slot %= record.MaxLimit
+		if holder == "" || !utf8.ValidString(text+" "+holder) || len(text+holder) > 1<<12 {
 			return
 		}
 		lease := group(map[int]string{int(slot): text})

@@ -124,7 +124,8 @@ func TestAReplyCountsOnlyForWhatItShows(t *testing.T) {
 		"terminating":     {func(l *coordinationv1.Lease) { l.DeletionTimestamp = &metav1.Time{Time: epoch} }, false},
 	} {
 		reply := once(t, free, w)
-		if c.alter(reply); w.Stored(record.Parse(reply)) != c.want {
+		c.alter(reply)
+		if w.Stored(record.Parse(reply)) != c.want {
 			t.Errorf("%s: Stored = %v, want %v", name, !c.want, c.want)
 		}
 	}

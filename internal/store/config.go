@@ -37,7 +37,10 @@ func ForConfig(cfg *rest.Config) (*Store, error) {
 		own.UserAgent = rest.DefaultKubernetesUserAgent()
 	}
 	own.WrapTransport = transport.Wrappers(
-		func(next http.RoundTripper) http.RoundTripper { s.line.next = next; return s.line },
+		func(next http.RoundTripper) http.RoundTripper {
+			s.line.next = next
+			return s.line
+		},
 		cfg.WrapTransport,
 		func(next http.RoundTripper) http.RoundTripper { return replyReader{next: next, clock: &s.clock} },
 	)

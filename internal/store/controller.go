@@ -124,7 +124,8 @@ func (c controller) list(ctx context.Context, namespace string, opts metav1.List
 		return nil, err
 	}
 	if u.GetContinue() == cachedContinue {
-		if u.SetContinue(""); opts.Limit > 0 && int64(len(u.Items)) >= opts.Limit {
+		u.SetContinue("")
+		if opts.Limit > 0 && int64(len(u.Items)) >= opts.Limit {
 			opts.Limit = 0 // The cache has cut the list short, and has no next page.
 			return c.list(ctx, namespace, opts)
 		}

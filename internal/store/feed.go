@@ -53,7 +53,10 @@ func (s *Store) Follow(ctx context.Context, from record.Record, replay bool) *Fe
 		opts.ResourceVersion = strconv.FormatInt(revision-1, 10)
 	}
 	go func() {
-		if err := s.catchPanic(func() error { f.run(ctx, s, from, opts); return nil }); err != nil {
+		if err := s.catchPanic(func() error {
+			f.run(ctx, s, from, opts)
+			return nil
+		}); err != nil {
 			f.publish(Change{Panic: err})
 		}
 	}()

@@ -83,7 +83,8 @@ func (r *retrier) afterFault(ctx context.Context, err error) error {
 	if store.FaultOf(err) == store.Denied {
 		return r.afterDenial(ctx, err)
 	}
-	if r.faults++; r.faults == 1 {
+	r.faults++
+	if r.faults == 1 {
 		r.firstFault = r.sent
 	}
 	spent := r.faults > maxFaults || time.Since(r.firstFault) >= r.Timeout
@@ -109,7 +110,8 @@ func (r *retrier) afterDenial(ctx context.Context, err error) error {
 	if !r.store.HasWorked(r.namespace, err) {
 		return err
 	}
-	if r.doubts++; r.doubted.IsZero() {
+	r.doubts++
+	if r.doubted.IsZero() {
 		r.doubted = time.Now()
 	}
 	if time.Since(r.doubted) >= doubtTime {
@@ -132,7 +134,8 @@ func (r *retrier) afterRace(ctx context.Context) error {
 }
 
 func (r *retrier) pause(ctx context.Context, d time.Duration) error {
-	if d = min(d, r.Timeout/2); r.Hedge != nil {
+	d = min(d, r.Timeout/2)
+	if r.Hedge != nil {
 		d = min(d, r.Hedge()/2)
 	}
 	if !Sleep(ctx, d) {
@@ -192,7 +195,8 @@ func attempt[T any](ctx context.Context, r *retrier, send func(context.Context) 
 			select {
 			case a := <-answers:
 				// One connection's failure says nothing of a request that another may still carry.
-				if pending--; pending == 0 || !Transient(a.err) {
+				pending--
+				if pending == 0 || !Transient(a.err) {
 					return a.value, hedged, a.err
 				}
 			case <-silence:

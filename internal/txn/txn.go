@@ -154,7 +154,8 @@ func (r *run) loop(ctx context.Context, decide Decision) error {
 			err = r.askTime(ctx, w)
 		default:
 			var done bool
-			if done, err = r.write(ctx, w); done {
+			done, err = r.write(ctx, w)
+			if done {
 				return err
 			}
 		}

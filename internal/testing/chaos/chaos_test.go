@@ -31,7 +31,8 @@ func TestMain(m *testing.M) {
 		}
 		return
 	}
-	if flag.Parse(); !testing.Short() {
+	flag.Parse()
+	if !testing.Short() {
 		release.Relaunch()
 	}
 	testenv.Main(m)
@@ -72,7 +73,8 @@ func (n *node) start() {
 	go func() {
 		defer close(n.drained)
 		for events, e := json.NewDecoder(output), (event{}); events.Decode(&e) == nil; {
-			if n.ledger.add(n.life, e); e.Kind == lingering {
+			n.ledger.add(n.life, e)
+			if e.Kind == lingering {
 				n.lingering <- struct{}{}
 			}
 		}
@@ -166,7 +168,10 @@ func TestChaos(t *testing.T) {
 		name   string
 		inject func(i int)
 	}{
-		{"kill", func(i int) { nodes[i].kill(); nodes[i].start() }},
+		{"kill", func(i int) {
+			nodes[i].kill()
+			nodes[i].start()
+		}},
 		{"freeze", func(i int) { nodes[i].freeze() }},
 		{"cut-off", func(i int) { nodes[i].cutOff() }},
 		{"kube-apiserver restart", func(i int) { restart(t, servers[i%2]) }},

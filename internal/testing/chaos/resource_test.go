@@ -41,7 +41,8 @@ func (c *counter) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		w.WriteHeader(http.StatusConflict)
 		return
 	}
-	if c.highest = max(c.highest, a.Token); !a.Share {
+	c.highest = max(c.highest, a.Token)
+	if !a.Share {
 		c.highestWriter = a.Token
 	}
 	if a.Value != 0 {

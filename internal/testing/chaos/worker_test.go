@@ -151,7 +151,8 @@ func increment(ctx context.Context, l leaselock.Locker, a access, counter string
 	if err != nil {
 		return err
 	}
-	if time.Sleep(5 * time.Millisecond); linger {
+	time.Sleep(5 * time.Millisecond)
+	if linger {
 		emit(counterKey, lingering, time.Now(), a)
 		time.Sleep(ttl + 2*time.Second)
 	}
@@ -162,7 +163,8 @@ func increment(ctx context.Context, l leaselock.Locker, a access, counter string
 	})
 	// It writes even if it has been told of a loss, to put the tokens to the test.
 	write := access{Token: a.Token, Value: value + 1}
-	if _, err = write.send(counter); err == nil {
+	_, err = write.send(counter)
+	if err == nil {
 		emit(counterKey, acked, time.Now(), write)
 	}
 	return errors.Join(reentryErr, err)

@@ -27,7 +27,8 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	if flag.Parse(); !testing.Short() {
+	flag.Parse()
+	if !testing.Short() {
 		release.Relaunch()
 	}
 	testenv.RunMoreAtOnce()

@@ -301,7 +301,8 @@ func (s *section) run() {
 	}
 	if began := s.tick(); s.dice.oneIn(10) {
 		err := s.l.Release(s.held)
-		if s.report(began, toldNone, err); !errors.Is(err, s.api.ErrNotHeld) {
+		s.report(began, toldNone, err)
+		if !errors.Is(err, s.api.ErrNotHeld) {
 			s.violate(fmt.Sprint(s.name, "'s extra Release returned ", err))
 		}
 	}

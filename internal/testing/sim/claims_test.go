@@ -32,7 +32,8 @@ func (a *actor) claim(key string) {
 		time.Sleep(min(a.workTime(), time.Until(expires)-time.Microsecond))
 		over.Store(true)
 		a.record(a.tick(), step{actor: a.name, key: key, kind: ended, hold: id})
-		if began = a.tick(); extensions == 0 {
+		began = a.tick()
+		if extensions == 0 {
 			break
 		}
 		status, err = a.client.Extend(a.ctx, leaseKey(key), a.name, opts...)
@@ -70,7 +71,8 @@ func (a *actor) useNames() {
 		return
 	}
 	err := a.names.Register(a.ctx, namespace, "c", self)
-	if a.note(began, "register", err); err == nil {
+	a.note(began, "register", err)
+	if err == nil {
 		var over atomic.Bool
 		a.begin(a.name, "the name c", grant{}, func() bool { return !over.Load() })
 		time.Sleep(a.workTime())

@@ -105,7 +105,8 @@ func (n *network) proxyAnswers(d time.Duration) bool {
 // delayThenCut holds news back, and cuts the process off once that has arrived. If the news is a grant, its
 // holder then learns nothing more, and must know by itself how much time it has.
 func (n *network) delayThenCut(d *dice) {
-	if time.Sleep(d.upTo(maxTTL / 2)); d.oneIn(2) {
+	time.Sleep(d.upTo(maxTTL / 2))
+	if d.oneIn(2) {
 		n.cutOff(n.whileFaulty(maxTTL))
 	}
 }

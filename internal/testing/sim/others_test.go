@@ -76,9 +76,15 @@ func (w *world) stateLock(d *dice, key string) {
 
 // finalize keeps a Lease from vanishing for a while, should anyone delete it.
 func (w *world) finalize(d *dice, key string) {
-	w.edit(key, "backup", func(l *coordinationv1.Lease) error { l.Finalizers = []string{"example.com/backup"}; return nil })
+	w.edit(key, "backup", func(l *coordinationv1.Lease) error {
+		l.Finalizers = []string{"example.com/backup"}
+		return nil
+	})
 	time.Sleep(w.whileFaulty(d.upTo(maxDelay)))
-	w.edit(key, "backup", func(l *coordinationv1.Lease) error { l.Finalizers = nil; return nil })
+	w.edit(key, "backup", func(l *coordinationv1.Lease) error {
+		l.Finalizers = nil
+		return nil
+	})
 }
 
 // admit sees each write just before it is stored, under the store's mutex. It checks the rule of hand-over,
@@ -88,7 +94,8 @@ func (w *world) admit(lease *coordinationv1.Lease, opts memstore.Options) {
 	if opts.DryRun {
 		return
 	}
-	if w.stored[lease.Name] = lease; before == nil || before.UID != lease.UID || holder == "" || opts.Manager != "leaselock" {
+	w.stored[lease.Name] = lease
+	if before == nil || before.UID != lease.UID || holder == "" || opts.Manager != "leaselock" {
 		return
 	}
 	sameHolder := holder == ptr.Deref(before.Spec.HolderIdentity, "")

@@ -53,7 +53,8 @@ func sometimes(d *dice, opts ...leaselock.Option) (chosen []leaselock.Option) {
 
 func (w *world) config(n *network, ahead testenv.Clocks, faulty bool) *rest.Config {
 	tap := &testenv.Tap{}
-	if w.taps = append(w.taps, tap); faulty {
+	w.taps = append(w.taps, tap)
+	if faulty {
 		tap.Set(n.carry)
 	}
 	return tap.Wrap(testenv.Port{Store: &w.store, Ahead: ahead, Relay: n.relay}.Config())
@@ -167,7 +168,8 @@ func (w *world) spawn(ctx context.Context, id uint64) *process {
 		running.Go(a.act)
 	}
 	w.actors.Go(func() {
-		if running.Wait(); identity != "host" {
+		running.Wait()
+		if identity != "host" {
 			w.gone.Store(identity, true)
 		}
 	})

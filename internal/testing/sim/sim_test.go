@@ -31,7 +31,8 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	if flag.Parse(); *mixed {
+	flag.Parse()
+	if *mixed {
 		release.Relaunch()
 	}
 	klog.SetLogger(logr.Discard())
@@ -126,7 +127,8 @@ func (w *world) run(t *testing.T) {
 	w.store.Mutate, w.hazards = w.admit, chooseHazards(d)
 	w.keys, w.limits = []string{"x", "y"}[:1+d.below(2)], [][]int{{0}, {0}, {2}, {0, 64, 64}, {0, 2, 3}}[d.below(5)]
 	w.faultRate, w.quickHolds, w.luck, w.pause = 2+d.below(35), 4+d.below(12), 4+d.below(20), time.Second+d.upTo(time.Second)
-	if w.bursts = d.oneIn(2); w.bursts {
+	w.bursts = d.oneIn(2)
+	if w.bursts {
 		w.keys, w.faultRate = w.keys[:1], w.faultRate/3
 	}
 	ctx, cancel := context.WithTimeout(logr.NewContext(t.Context(), logr.Discard()), faultyTime+serveBound)
@@ -150,7 +152,8 @@ func (w *world) run(t *testing.T) {
 		}
 	}
 	time.Sleep(time.Until(w.start.Add(faultyTime + serveBound)))
-	if w.actors.Wait(); w.hazards.names {
+	w.actors.Wait()
+	if w.hazards.names {
 		w.checkRenamerHasAName()
 	}
 	w.checkQuiet()
@@ -199,7 +202,8 @@ func (w *world) check(t *testing.T, name string, run func(*world, *testing.T)) {
 			stacks := make([]byte, 1<<20)
 			w.violations = append(w.violations, fmt.Sprint("VIOLATION: ", left), string(stacks[:runtime.Stack(stacks, true)]))
 		}
-		if w.checkLinearizable(); len(w.violations) > 0 {
+		w.checkLinearizable()
+		if len(w.violations) > 0 {
 			t.Fatalf("go test ./internal/testing/sim -run %s -cpu 1 -seed %d -schedules 1 -mixed=%v\n%+v\n%v",
 				name, w.seed, *mixed, w.hazards, &w.history)
 		}

@@ -60,11 +60,14 @@ func (p Port) RoundTrip(req *http.Request) (*http.Response, error) {
 	}}
 	var reply runtime.Object
 	var err error
-	if query := req.URL.Query(); query.Get("watch") != "true" {
+	if req.URL.Query().Get("watch") == "true" {
+		resp.Body, err = p.watch(req)
+		if err == nil {
+			resp.Header.Set("Content-Type", runtime.ContentTypeProtobuf+";stream=watch")
+			return resp, nil
+		}
+	} else {
 		reply, err = p.serve(req)
-	} else if resp.Body, err = p.watch(req); err == nil {
-		resp.Header.Set("Content-Type", runtime.ContentTypeProtobuf+";stream=watch")
-		return resp, nil
 	}
 	if failure := (*apierrors.StatusError)(nil); errors.As(err, &failure) {
 		failure.ErrStatus.Kind, failure.ErrStatus.APIVersion = "Status", "v1"
@@ -179,7 +182,8 @@ func decode(data []byte, into runtime.Object) {
 // shifted returns a copy of lease with all its times moved.
 func shifted(lease *coordinationv1.Lease, by time.Duration) *coordinationv1.Lease {
 	shallow := *lease
-	if lease = &shallow; by != 0 {
+	lease = &shallow
+	if by != 0 {
 		lease = lease.DeepCopy()
 		for _, t := range []*metav1.MicroTime{lease.Spec.AcquireTime, lease.Spec.RenewTime} {
 			if t != nil {
