@@ -12,7 +12,8 @@ func TestAllsInOppositeOrdersDoNotDeadlock(t *testing.T) {
 	everywhere(t, func(e *env) {
 		a, b, ctx := e.peer("a"), e.peer("b"), e.within(time.Minute)
 		alls := []leaselock.Locker{
-			leaselock.All(a.lockOn("x"), a.lockOn("y")), leaselock.All(a.lockOn("y"), b.lockOn("x")), leaselock.All(b.lockOn("y"), b.lockOn("x")),
+			leaselock.All(a.lockOn("x"), a.lockOn("y")), leaselock.All(a.lockOn("y"), b.lockOn("x")),
+			leaselock.All(b.lockOn("y"), b.lockOn("x")),
 		}
 		var s section
 		together(len(alls), func(i int) {
@@ -74,11 +75,12 @@ func TestAllsContextCarriesEveryHold(t *testing.T) {
 func TestAllTakesAKeyOnceAndInTheStrongerWay(t *testing.T) {
 	everywhere(t, func(e *env) {
 		a, b := e.peer("a"), e.peer("b")
-		must(e.T, leaselock.Do(e.Context(), leaselock.All(b.reader(), a.reader(), a.lock(), b.lock()), func(ctx context.Context) error {
-			equal(e.T, "depth", leaselock.Depth(ctx), 1)
-			e.busy(e.peer("c").reader(), "a")
-			return leaselock.TryDo(ctx, b.lock(), nothing)
-		}))
+		must(e.T, leaselock.Do(e.Context(), leaselock.All(b.reader(), a.reader(), a.lock(), b.lock()),
+			func(ctx context.Context) error {
+				equal(e.T, "depth", leaselock.Depth(ctx), 1)
+				e.busy(e.peer("c").reader(), "a")
+				return leaselock.TryDo(ctx, b.lock(), nothing)
+			}))
 		equal(e.T, "holder", e.holder(), "")
 		must(e.T, leaselock.Do(e.Context(), leaselock.All(a.reader(), a.semaphore(2)), func(context.Context) error {
 			equal(e.T, "limit", a.inspect().Limit, 2)
@@ -89,18 +91,21 @@ func TestAllTakesAKeyOnceAndInTheStrongerWay(t *testing.T) {
 
 func TestAllTakesOneKeyInEachOfTwoClusters(t *testing.T) {
 	east, west := fakes["Clientset"](t), fakes["Clientset"](t)
-	must(t, leaselock.Do(t.Context(), leaselock.All(east.peer("a").lock(), west.peer("a").lock()), func(context.Context) error {
-		east.busy(east.peer("b").lock(), "a")
-		west.busy(west.peer("b").lock(), "a")
-		return nil
-	}))
+	must(t, leaselock.Do(t.Context(), leaselock.All(east.peer("a").lock(), west.peer("a").lock()),
+		func(context.Context) error {
+			east.busy(east.peer("b").lock(), "a")
+			west.busy(west.peer("b").lock(), "a")
+			return nil
+		}))
 	equal(t, "holders", east.holder()+west.holder(), "")
 }
 
 func TestAllOfNothingIsInvalid(t *testing.T) {
 	l, err := offline(t).NewLock(fakeKey)
 	must(t, err)
-	for _, bad := range []leaselock.Locker{leaselock.All(), leaselock.All(l, nil), leaselock.All(&leaselock.Lock{}), nil} {
+	for _, bad := range []leaselock.Locker{
+		leaselock.All(), leaselock.All(l, nil), leaselock.All(&leaselock.Lock{}), nil,
+	} {
 		wantAPI(t, leaselock.Do(t.Context(), bad, nothing), isInvalid, "nil")
 		wantAPI(t, leaselock.TryDo(t.Context(), bad, nothing), isInvalid, "nil")
 	}

@@ -277,7 +277,9 @@ func TestSIGTERMLeavesNoBatchTurnOrQueueEntry(t *testing.T) {
 		must(t, e.ctrl.Create(t.Context(), configMap(e.key.Namespace, name)))
 	}
 	e.at("busy").queued("replica")
-	testenv.Eventually(t, "a batch and a turn", func() bool { return e.at("batch").holder() != "" && e.at("all").holder() != "" })
+	testenv.Eventually(t, "a batch and a turn", func() bool {
+		return e.at("batch").holder() != "" && e.at("all").holder() != ""
+	})
 
 	must(t, cmd.Process.Signal(syscall.SIGTERM))
 	must(t, cmd.Wait())

@@ -34,7 +34,9 @@ func (c *Client) Extend(ctx context.Context, key types.NamespacedName, holder st
 	return s, failureOn("extend", s.Key, err)
 }
 
-func (c *Client) claim(ctx context.Context, at site, key types.NamespacedName, holder string, opts []Option) (Status, error) {
+func (c *Client) claim(
+	ctx context.Context, at site, key types.NamespacedName, holder string, opts []Option,
+) (Status, error) {
 	s, key, err := c.claimSettings(at, key, holder, opts)
 	if err == nil {
 		s, err = s.withClaimTTL()
@@ -65,7 +67,9 @@ func (c *Client) claim(ctx context.Context, at site, key types.NamespacedName, h
 	return status, err
 }
 
-func (c *Client) claimSettings(at site, key types.NamespacedName, holder string, opts []Option) (settings, types.NamespacedName, error) {
+func (c *Client) claimSettings(
+	at site, key types.NamespacedName, holder string, opts []Option,
+) (settings, types.NamespacedName, error) {
 	defaults := c.defaults
 	if problem := checkText("the holder", holder, maxHolder); problem != "" {
 		return defaults, key, invalid(problem)
@@ -105,7 +109,8 @@ func (c *Client) Unclaim(ctx context.Context, key types.NamespacedName, holder s
 // renewal, and a Claim's at its next Extend.
 func (c *Client) ForceRelease(ctx context.Context, seen Status, opts ...Option) error {
 	if seen.seen == nil {
-		return failureOn("force release", seen.Key, invalid("the Status shows no Lease: pass one that Inspect returned"))
+		return failureOn("force release", seen.Key,
+			invalid("the Status shows no Lease: pass one that Inspect returned"))
 	}
 	judged := seen.seen.lease
 	s, key, err := c.defaults.forKey(atForceRelease, judged.Key, opts)

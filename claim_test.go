@@ -140,7 +140,8 @@ func TestRenewalNeverShortensAClaim(t *testing.T) {
 	everywhere(t, func(e *env) {
 		a := e.peer("a")
 		long := a.claim("a", anHour)
-		between(e.T, "change of expiry", a.claim("a", leaselock.WithTTL(time.Minute)).Expires.Sub(long.Expires), -time.Millisecond, 2*time.Second)
+		between(e.T, "change of expiry", a.claim("a", leaselock.WithTTL(time.Minute)).Expires.Sub(long.Expires),
+			-time.Millisecond, 2*time.Second)
 		a.claim("a", leaselock.WithoutExpiry(), leaselock.WithRenewBelow(time.Minute))
 		equal(e.T, "Expires is zero", a.claim("a", anHour).Expires.IsZero(), true)
 		equal(e.T, "duration", *e.lease().Spec.LeaseDurationSeconds, math.MaxInt32)
@@ -236,12 +237,14 @@ func TestTwoWhoSeeTheHolderGoneDoNotBothTakeOver(t *testing.T) {
 		e.peer("a").claim("deleted", forever)
 		boom := errors.New("boom")
 		wantErr(e.T, e.peer("c").tryClaim("c", forever,
-			leaselock.WithTakeoverIf(func(context.Context, leaselock.Status) (bool, error) { return true, boom })), boom)
+			leaselock.WithTakeoverIf(func(context.Context, leaselock.Status) (bool, error) { return true, boom })),
+			boom)
 
-		err := e.peer("c").tryClaim("c", forever, leaselock.WithTakeoverIf(func(_ context.Context, held leaselock.Status) (bool, error) {
-			e.peer("b").claim("b", forever, takeOverFrom("deleted")) // B gets in between C's check and C's write.
-			return held.Holder == "deleted", nil
-		}))
+		err := e.peer("c").tryClaim("c", forever,
+			leaselock.WithTakeoverIf(func(_ context.Context, held leaselock.Status) (bool, error) {
+				e.peer("b").claim("b", forever, takeOverFrom("deleted")) // B gets in between C's check and C's write.
+				return held.Holder == "deleted", nil
+			}))
 		wantHeld(e.T, err, "b")
 		equal(e.T, "holder", e.holder(), "b")
 	})
@@ -346,7 +349,9 @@ func TestMedik8sLeasesOfOurOwn(t *testing.T) {
 			"no-acquire-time": func(s *coordinationv1.LeaseSpec) { s.AcquireTime = nil },
 			"no-renew-time":   func(s *coordinationv1.LeaseSpec) { s.RenewTime = nil },
 			"no-duration":     func(s *coordinationv1.LeaseSpec) { s.LeaseDurationSeconds = nil },
-			"holder-alone":    func(s *coordinationv1.LeaseSpec) { *s = coordinationv1.LeaseSpec{HolderIdentity: s.HolderIdentity} },
+			"holder-alone": func(s *coordinationv1.LeaseSpec) {
+				*s = coordinationv1.LeaseSpec{HolderIdentity: s.HolderIdentity}
+			},
 		} {
 			e, spec := e.at(name), heldSpec("nhc", time.Hour, time.Minute)
 			damage(&spec)

@@ -94,7 +94,8 @@ func newClient(s *store.Store, opts []Option) (*Client, error) {
 	if defaults.registerer != nil {
 		if c.metrics, err = observe.Register(defaults.registerer); err != nil {
 			return nil, failure("new client",
-				fmt.Errorf("%w: WithMetrics: use a Registerer that has no other leaselock_ metrics: %w", ErrInvalid, err))
+				fmt.Errorf("%w: WithMetrics: use a Registerer that has no other leaselock_ metrics: %w",
+					ErrInvalid, err))
 		}
 	}
 	return c, nil

@@ -158,7 +158,9 @@ func TestAWaiterOnAFakeKeepsUpWithOtherLeases(t *testing.T) {
 		b := e.start(e.Context(), e.peer("b").lock())
 		e.waiting(b)
 		for i := range 100 { // 200 events that the fake's watcher does not filter, and panics on if unread
-			must(e.T, leaselock.Do(e.Context(), a.lockOn("other-"+strconv.Itoa(i)), func(context.Context) error { return nil }))
+			must(e.T, leaselock.Do(e.Context(), a.lockOn("other-"+strconv.Itoa(i)), func(context.Context) error {
+				return nil
+			}))
 		}
 		e.waiting(b)
 		must(e.T, l.Release(held))

@@ -176,7 +176,9 @@ func TestOnlyAWaitingCallRetriesWithoutBound(t *testing.T) {
 func TestAnErrorOfUnknownSortEndsAWait(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		fake, boom := clientgofake.NewClientset(), errors.New("boom")
-		fake.PrependReactor("*", "leases", func(clienttesting.Action) (bool, runtime.Object, error) { return true, nil, boom })
+		fake.PrependReactor("*", "leases", func(clienttesting.Action) (bool, runtime.Object, error) {
+			return true, nil, boom
+		})
 		_, err := clientsetEnv(t, fake).peer("a").lock().Acquire(t.Context())
 		wantErr(t, err, boom)
 	})
@@ -188,7 +190,9 @@ func TestAWriteThatIsUndoneIsNotRepeatedForEver(t *testing.T) {
 		e := clientsetEnv(t, fake)
 		e.peer("a").claim("a", anHour)
 		unchanged := e.lease()
-		fake.PrependReactor("patch", "leases", func(clienttesting.Action) (bool, runtime.Object, error) { return true, unchanged, nil })
+		fake.PrependReactor("patch", "leases", func(clienttesting.Action) (bool, runtime.Object, error) {
+			return true, unchanged, nil
+		})
 		_, err := e.peer("b").lock().Acquire(t.Context())
 		wantAPI(t, err, failed, "mutating admission")
 	})

@@ -30,7 +30,8 @@ func check(err error) {
 
 // exampleClient stands in for leaselock.NewForConfig(mgr.GetConfig()).
 func exampleClient() *leaselock.Client {
-	c, err := leaselock.New(fake.NewClientBuilder().Build(), leaselock.WithNamespace("default"), leaselock.WithIdentity("node-a"))
+	c, err := leaselock.New(fake.NewClientBuilder().Build(), leaselock.WithNamespace("default"),
+		leaselock.WithIdentity("node-a"))
 	check(err)
 	return c
 }

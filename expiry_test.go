@@ -75,11 +75,16 @@ func TestAHolderWithNoDurationNeverExpires(t *testing.T) {
 
 // oddSpecs returns every combination of missing and extreme fields. A server refuses those that are not valid.
 func oddSpecs(valid bool) []coordinationv1.LeaseSpec {
-	durations, counts := []*int32{nil, ptr.To[int32](math.MaxInt32), ptr.To[int32](60)}, []*int32{nil, ptr.To[int32](math.MaxInt32)}
-	if !valid {
-		durations, counts = append(durations, ptr.To[int32](0), ptr.To[int32](math.MinInt32)), append(counts, ptr.To[int32](-1))
+	durations, counts := []*int32{nil, ptr.To[int32](math.MaxInt32), ptr.To[int32](60)}, []*int32{
+		nil, ptr.To[int32](math.MaxInt32),
 	}
-	times := []*metav1.MicroTime{nil, {}, {Time: time.Unix(0, 0)}, {Time: time.Date(9999, 12, 31, 23, 59, 59, 0, time.UTC)}}
+	if !valid {
+		durations, counts = append(durations, ptr.To[int32](0), ptr.To[int32](math.MinInt32)), append(counts,
+			ptr.To[int32](-1))
+	}
+	times := []*metav1.MicroTime{
+		nil, {}, {Time: time.Unix(0, 0)}, {Time: time.Date(9999, 12, 31, 23, 59, 59, 0, time.UTC)},
+	}
 	var specs []coordinationv1.LeaseSpec
 	for _, holder := range []*string{nil, ptr.To(""), ptr.To("other")} {
 		for _, duration := range durations {

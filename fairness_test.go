@@ -42,7 +42,9 @@ func TestASlowWaiterIsServedHoweverQuickItsRivals(t *testing.T) {
 	}
 	for kind, lockOf := range kinds {
 		for _, rivals := range []string{"wait", "try"} {
-			for oneWay, limit := range map[time.Duration]time.Duration{75 * time.Millisecond: 3 * time.Second, time.Second: time.Minute} {
+			for oneWay, limit := range map[time.Duration]time.Duration{
+				75 * time.Millisecond: 3 * time.Second, time.Second: time.Minute,
+			} {
 				t.Run(fmt.Sprint(kind, "/", rivals, "/", oneWay), func(t *testing.T) {
 					inMemory(t, func(e *env) {
 						work := max(oneWay/4, 20*time.Millisecond)
@@ -137,7 +139,8 @@ func TestAJoinThatLandsLateCostsUnderASecond(t *testing.T) {
 	inMemory(t, func(e *env) {
 		release, b, c := e.blocked(), e.peer("b"), e.peer("c").lock()
 		late := make(chan testenv.Call, 1)
-		e.start(e.Context(), e.peer("first").lock(leaselock.WithAcquireTimeout(time.Millisecond))) // So that the Lease has had a queue.
+		// So that the Lease has had a queue.
+		e.start(e.Context(), e.peer("first").lock(leaselock.WithAcquireTimeout(time.Millisecond)))
 		time.Sleep(time.Second)
 		b.tap.Once("patch", func(call testenv.Call) (*http.Response, error) {
 			late <- call
@@ -166,7 +169,8 @@ func TestARefreshedEntryIsNotHandedTheLease(t *testing.T) {
 		l := e.peer("a").lock()
 		held := e.acquire(e.Context(), l)
 		e.edit(func(l *coordinationv1.Lease) {
-			l.Annotations[slotKey(0)] = fmt.Sprint(time.Now().Add(-time.Minute).UnixMicro(), " dead_1 ", time.Now().UnixMicro(), " 15 0")
+			l.Annotations[slotKey(0)] = fmt.Sprint(time.Now().Add(-time.Minute).UnixMicro(), " dead_1 ",
+				time.Now().UnixMicro(), " 15 0")
 		})
 		must(e.T, l.Renew(held))
 		must(e.T, l.Release(held))

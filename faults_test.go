@@ -176,7 +176,8 @@ func slowServer(d time.Duration) testenv.Hook {
 		}
 		defer resp.Body.Close()
 		body, err := io.ReadAll(resp.Body)
-		if lease := (&coordinationv1.Lease{}); runtime.DecodeInto(scheme.Codecs.UniversalDeserializer(), body, lease) == nil {
+		if lease := (&coordinationv1.Lease{}); runtime.DecodeInto(scheme.Codecs.UniversalDeserializer(), body,
+			lease) == nil {
 			for _, entry := range lease.ManagedFields {
 				entry.Time.Time = entry.Time.Add(-d)
 			}
@@ -324,7 +325,8 @@ func TestClaimsMeetPermanentErrorsAtOnce(t *testing.T) {
 	e := onServer(t)
 	verbs := []string{"get", "create", "patch", "delete"}
 	for i, denied := range verbs {
-		a := e.at(denied).peerAs(e.plane.User(t, e.key.Namespace, testenv.LeaseRule(slices.Delete(slices.Clone(verbs), i, i+1)...)), "a")
+		a := e.at(denied).peerAs(
+			e.plane.User(t, e.key.Namespace, testenv.LeaseRule(slices.Delete(slices.Clone(verbs), i, i+1)...)), "a")
 		err := errors.Join(a.tryClaim("a", anHour), a.unclaim("a", leaselock.WithDeleteOnRelease()))
 		wantAPI(t, err, apierrors.IsForbidden, "needs the verb "+strconv.Quote(denied))
 	}
@@ -391,7 +393,8 @@ func TestCleanUpRacingAcquisitionOnManyKeys(t *testing.T) {
 func TestHostileTextStaysText(t *testing.T) {
 	everywhere(t, func(e *env) {
 		for _, text := range []string{
-			`"},{"op":"remove","path":"/spec"},{"x":"`, `\`, `null`, "~0/~1", "<&>\u2028\u2029", "\x00\b\f\n\x7f", "a_b c:d", "é\U0001F512\uFFFD",
+			`"},{"op":"remove","path":"/spec"},{"x":"`,
+			`\`, `null`, "~0/~1", "<&>\u2028\u2029", "\x00\b\f\n\x7f", "a_b c:d", "é\U0001F512\uFFFD",
 			"free:2000-01-01T00:00:00Z", "leaselock-delete_0",
 		} {
 			note := leaselock.WithAnnotations(map[string]string{"note": text})

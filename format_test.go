@@ -76,7 +76,8 @@ func TestWhatIsStored(t *testing.T) {
 		shares.stores("format-2/shares")
 
 		node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "node-a", UID: "uid-a"}}
-		asNode := leaselock.WithHolderObject(node, scheme.Scheme, controllerfake.NewClientBuilder().WithObjects(node).Build())
+		asNode := leaselock.WithHolderObject(node, scheme.Scheme,
+			controllerfake.NewClientBuilder().WithObjects(node).Build())
 		e.at("data").peer("a").claim("node-a", anHour, asNode, data("v"))
 		e.at("data").stores("format-3/data")
 		e.at("data-share").peer("a").claim("node-a", anHour, asNode, data("v"), leaselock.WithLimit(3))
@@ -129,10 +130,12 @@ func TestWhatWasStoredIsRead(t *testing.T) {
 			s := a.inspect()
 			got, blocker := fmt.Sprint(s.Holder, " ", s.Waiters, s.Reason+s.Data["k"]), s.Holder
 			for _, share := range s.Shares {
-				got, blocker = got+fmt.Sprintf(" %s:%d/%d:%s", share.Holder, share.Slot, share.Limit, share.Reason+share.Data["k"]), s.Shares[0].Holder
+				got, blocker = got+fmt.Sprintf(" %s:%d/%d:%s", share.Holder, share.Slot, share.Limit,
+					share.Reason+share.Data["k"]), s.Shares[0].Holder
 			}
 			equal(e.T, name, got, want)
-			if blocker != "" && (len(s.Shares) == 0 || e.plane == nil) { // Shares go by their own times, which to a server are long past.
+			// Shares go by their own times, which to a server are long past.
+			if blocker != "" && (len(s.Shares) == 0 || e.plane == nil) {
 				e.busy(a.lock(), blocker)
 			}
 			if lease.Name == theNameLease {

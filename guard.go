@@ -33,7 +33,8 @@ import (
 func Guard(c client.Client, live client.Reader) client.Client {
 	g := &guard{Client: c, live: live}
 	if isNil(c) || isNil(live) {
-		g.Client, g.err = nil, failure("guard", invalid("a client is nil: pass a manager's GetClient() and GetAPIReader()"))
+		g.Client, g.err = nil, failure("guard",
+			invalid("a client is nil: pass a manager's GetClient() and GetAPIReader()"))
 	}
 	return g
 }
@@ -200,7 +201,9 @@ type subGuard struct {
 }
 
 func (s subGuard) Get(ctx context.Context, obj, sub client.Object, opts ...client.SubResourceGetOption) error {
-	return s.guard.send(ctx, func(ctx context.Context) error { return s.guard.Client.SubResource(s.name).Get(ctx, obj, sub, opts...) })
+	return s.guard.send(ctx, func(ctx context.Context) error {
+		return s.guard.Client.SubResource(s.name).Get(ctx, obj, sub, opts...)
+	})
 }
 
 func (s subGuard) Create(ctx context.Context, obj, sub client.Object, opts ...client.SubResourceCreateOption) error {
@@ -211,10 +214,14 @@ func (s subGuard) Update(ctx context.Context, obj client.Object, opts ...client.
 	return s.guard.send(ctx, func(ctx context.Context) error { return s.writer().Update(ctx, obj, opts...) })
 }
 
-func (s subGuard) Patch(ctx context.Context, obj client.Object, patch client.Patch, opts ...client.SubResourcePatchOption) error {
+func (s subGuard) Patch(
+	ctx context.Context, obj client.Object, patch client.Patch, opts ...client.SubResourcePatchOption,
+) error {
 	return s.guard.send(ctx, func(ctx context.Context) error { return s.writer().Patch(ctx, obj, patch, opts...) })
 }
 
-func (s subGuard) Apply(ctx context.Context, obj runtime.ApplyConfiguration, opts ...client.SubResourceApplyOption) error {
+func (s subGuard) Apply(
+	ctx context.Context, obj runtime.ApplyConfiguration, opts ...client.SubResourceApplyOption,
+) error {
 	return s.guard.send(ctx, func(ctx context.Context) error { return s.writer().Apply(ctx, obj, opts...) })
 }

@@ -76,7 +76,9 @@ func (e *env) clientWithCacheBehind(proxy *testenv.Proxy, guarded bool) client.C
 func TestGuardNamesTheFixForACacheIndex(t *testing.T) {
 	e := onServer(t)
 	mgr := e.manager(e.plane.Config(), manager.Options{})
-	must(t, mgr.GetFieldIndexer().IndexField(e.Context(), &corev1.ConfigMap{}, "pool", func(client.Object) []string { return nil }))
+	must(t, mgr.GetFieldIndexer().IndexField(e.Context(), &corev1.ConfigMap{}, "pool", func(client.Object) []string {
+		return nil
+	}))
 	e.run(mgr)
 	g := leaselock.Guard(mgr.GetClient(), mgr.GetAPIReader())
 	list := func(ctx context.Context) error {
@@ -95,14 +97,16 @@ func everyCall(ctx context.Context, c client.Client) []error {
 		c.Delete(ctx, obj), c.DeleteAllOf(ctx, obj), c.SubResource("scale").Get(ctx, obj, obj),
 	}
 	for _, sub := range []client.SubResourceWriter{c.Status(), c.SubResource("scale")} {
-		errs = append(errs, sub.Create(ctx, obj, obj), sub.Update(ctx, obj), sub.Patch(ctx, obj, client.Merge), sub.Apply(ctx, apply))
+		errs = append(errs, sub.Create(ctx, obj, obj), sub.Update(ctx, obj), sub.Patch(ctx, obj, client.Merge),
+			sub.Apply(ctx, apply))
 	}
 	return errs
 }
 
 func TestGuardFollowsTheHoldsInTheContext(t *testing.T) {
 	inMemory(t, func(e *env) {
-		cached, live := controllerfake.NewClientBuilder().Build(), controllerfake.NewClientBuilder().WithObjects(configMap("default", "new")).Build()
+		cached, live := controllerfake.NewClientBuilder().Build(), controllerfake.NewClientBuilder().
+			WithObjects(configMap("default", "new")).Build()
 		g := leaselock.Guard(cached, live)
 		readsLive := func(ctx context.Context) bool {
 			return g.Get(ctx, client.ObjectKey{Namespace: "default", Name: "new"}, &corev1.ConfigMap{}) == nil
@@ -135,7 +139,8 @@ func TestGuardCancelsAWriteInFlight(t *testing.T) {
 		e := controllerEnv(t, g) // The Client itself must still be able to release.
 		l := e.peer("a").lock(leaselock.WithoutKeepAlive())
 		held := e.acquire(e.Context(), l)
-		wantErr(t, g.Update(context.WithoutCancel(held), configMap("default", "x")), leaselock.ErrLost, context.Canceled)
+		wantErr(t, g.Update(context.WithoutCancel(held), configMap("default", "x")), leaselock.ErrLost,
+			context.Canceled)
 		wantErr(t, l.Release(held), leaselock.ErrLost)
 		equal(t, "holder", e.holder(), "")
 	})

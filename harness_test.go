@@ -230,16 +230,22 @@ func (a controllerAdmin) Get(ctx context.Context, name string, _ metav1.GetOptio
 	return lease, a.c.Get(ctx, types.NamespacedName{Namespace: fakeKey.Namespace, Name: name}, lease)
 }
 
-func (a controllerAdmin) Create(ctx context.Context, lease *coordinationv1.Lease, _ metav1.CreateOptions) (*coordinationv1.Lease, error) {
+func (a controllerAdmin) Create(
+	ctx context.Context, lease *coordinationv1.Lease, _ metav1.CreateOptions,
+) (*coordinationv1.Lease, error) {
 	return lease, a.c.Create(ctx, lease)
 }
 
-func (a controllerAdmin) Update(ctx context.Context, lease *coordinationv1.Lease, _ metav1.UpdateOptions) (*coordinationv1.Lease, error) {
+func (a controllerAdmin) Update(
+	ctx context.Context, lease *coordinationv1.Lease, _ metav1.UpdateOptions,
+) (*coordinationv1.Lease, error) {
 	return lease, a.c.Update(ctx, lease)
 }
 
 func (a controllerAdmin) Delete(ctx context.Context, name string, _ metav1.DeleteOptions) error {
-	return a.c.Delete(ctx, &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Namespace: fakeKey.Namespace, Name: name}})
+	return a.c.Delete(ctx, &coordinationv1.Lease{
+		ObjectMeta: metav1.ObjectMeta{Namespace: fakeKey.Namespace, Name: name},
+	})
 }
 
 // at returns the env for another Lease in the same namespace.
@@ -398,7 +404,9 @@ func (e *env) holder() string {
 // plant stores a Lease as another implementation would.
 func (e *env) plant(spec coordinationv1.LeaseSpec) {
 	e.Helper()
-	lease := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Namespace: e.key.Namespace, Name: e.key.Name}, Spec: spec}
+	lease := &coordinationv1.Lease{
+		ObjectMeta: metav1.ObjectMeta{Namespace: e.key.Namespace, Name: e.key.Name}, Spec: spec,
+	}
 	_, err := e.admin.Create(e.Context(), lease, metav1.CreateOptions{})
 	must(e.T, err)
 }
@@ -635,5 +643,6 @@ func away(oneWay time.Duration) testenv.Hook {
 }
 
 func forbid(c testenv.Call) (*http.Response, error) {
-	return c.Fail(apierrors.NewForbidden(coordinationv1.Resource("leases"), "", errors.New(`User "u" cannot `+c.Verb+` resource "leases"`)))
+	return c.Fail(apierrors.NewForbidden(coordinationv1.Resource("leases"), "",
+		errors.New(`User "u" cannot `+c.Verb+` resource "leases"`)))
 }

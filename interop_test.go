@@ -87,7 +87,9 @@ func TestSharingALeaseWithWebmesh(t *testing.T) {
 	_, _, err = old.Get(ctx)
 	must(t, err)
 	now := metav1.Now()
-	must(t, old.Update(ctx, resourcelock.LeaderElectionRecord{HolderIdentity: "node", LeaseDurationSeconds: 10, AcquireTime: now, RenewTime: now}))
+	must(t, old.Update(ctx, resourcelock.LeaderElectionRecord{
+		HolderIdentity: "node", LeaseDurationSeconds: 10, AcquireTime: now, RenewTime: now,
+	}))
 	e.untouched(func() {
 		_, err = l.Acquire(e.within(time.Second))
 		wantHeld(t, err, "node")

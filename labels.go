@@ -29,7 +29,8 @@ type LabelLease struct {
 // also takes [WithRenewBelow] and [WithLabelKeys].
 func NewLabelLease(holder string, opts ...Option) (*LabelLease, error) {
 	// The default keys have no slash, which the labels of many clouds cannot hold.
-	s, err := settings{labelKeys: record.LabelKeys{Holder: "leaselock-holder", Expiry: "leaselock-expiry"}}.with(atLabelLease, opts)
+	s, err := settings{labelKeys: record.LabelKeys{Holder: "leaselock-holder", Expiry: "leaselock-expiry"}}.with(
+		atLabelLease, opts)
 	if err == nil {
 		err = checkLabelLease(holder, s)
 	}
@@ -40,7 +41,8 @@ func NewLabelLease(holder string, opts ...Option) (*LabelLease, error) {
 }
 
 func checkLabelLease(holder string, s settings) error {
-	if problem := cmp.Or(checkText("the holder", holder, maxHolder), checkLabels(map[string]string{"holder": holder})); problem != "" {
+	if problem := cmp.Or(checkText("the holder", holder, maxHolder),
+		checkLabels(map[string]string{"holder": holder})); problem != "" {
 		return invalid("the holder is no label value, so pass it through SafeName: " + problem)
 	}
 	if s.ttl == 0 {
@@ -126,7 +128,9 @@ func (l *LabelLease) release(labels map[string]string) (changed bool, err error)
 }
 
 // editLabels applies edit to the labels in store, again and again until no other writer comes between.
-func editLabels(ctx context.Context, store LabelStore, edit func(map[string]string) (bool, error)) (map[string]string, error) {
+func editLabels(
+	ctx context.Context, store LabelStore, edit func(map[string]string) (bool, error),
+) (map[string]string, error) {
 	if isNil(store) {
 		return nil, invalid("the LabelStore is nil: pass one, such as ObjectLabels returns")
 	}

@@ -39,7 +39,8 @@ func TestSoftLeasesOverTime(t *testing.T) {
 			changed, err := l.SoftObtain(labels)
 			must(t, err)
 			equal(t, "changed", changed, wantChange)
-			if want := (map[string]string{"team": "x", holderLabel: holder, expiryLabel: unixIn(left)}); !maps.Equal(labels, want) {
+			if want := (map[string]string{"team": "x", holderLabel: holder, expiryLabel: unixIn(left)}); !maps.Equal(
+				labels, want) {
 				t.Fatalf("labels = %v, want %v", labels, want)
 			}
 		}
@@ -112,7 +113,9 @@ func TestSavedLeasesByStoredExpiry(t *testing.T) {
 		save := func(holder, expiry string) {
 			_, version, err := store.Labels(e.Context())
 			must(e.T, err)
-			swapped, err := store.SwapLabels(e.Context(), version, map[string]string{"team": "x", holderLabel: holder, expiryLabel: expiry})
+			swapped, err := store.SwapLabels(e.Context(), version, map[string]string{
+				"team": "x", holderLabel: holder, expiryLabel: expiry,
+			})
 			must(e.T, err)
 			equal(e.T, "swapped", swapped, true)
 		}
@@ -172,7 +175,9 @@ func TestBadLabelLeases(t *testing.T) {
 }
 
 func FuzzLabelLease(f *testing.F) {
-	for _, expiry := range []string{"", "0", "-1", "9223372036854775807", "-9223372036854775808", "1e9", unixIn(time.Hour)} {
+	for _, expiry := range []string{
+		"", "0", "-1", "9223372036854775807", "-9223372036854775808", "1e9", unixIn(time.Hour),
+	} {
 		f.Add("a", expiry)
 		f.Add("other", expiry)
 	}

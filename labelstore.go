@@ -32,7 +32,8 @@ func ObjectLabels(c client.Client, obj client.Object) (LabelStore, error) {
 	}
 	kind, err := c.GroupVersionKindFor(obj)
 	if err != nil {
-		return nil, failure("object labels", fmt.Errorf("%w: add the object's type to the client's scheme: %w", ErrInvalid, err))
+		return nil, failure("object labels",
+			fmt.Errorf("%w: add the object's type to the client's scheme: %w", ErrInvalid, err))
 	}
 	return objectLabels{client: c, kind: kind, key: client.ObjectKeyFromObject(obj)}, nil
 }
@@ -50,7 +51,8 @@ func (o objectLabels) Labels(ctx context.Context) (map[string]string, string, er
 }
 
 func (o objectLabels) SwapLabels(ctx context.Context, version string, labels map[string]string) (bool, error) {
-	err := store.PatchLive(ctx, o.client, store.Stub(o.kind, o.key), record.ReplaceLabels(version, labels), metav1.PatchOptions{})
+	err := store.PatchLive(ctx, o.client, store.Stub(o.kind, o.key), record.ReplaceLabels(version, labels),
+		metav1.PatchOptions{})
 	if err != nil && (store.FailedTest(err) || apierrors.IsConflict(err)) {
 		return false, nil
 	}

@@ -36,7 +36,9 @@ func (c *Client) List(ctx context.Context, namespace string, selector labels.Sel
 // Prune deletes those of [Client.List]'s Leases that have been free, or expired, for at least idle, and
 // returns how many it deleted. It never deletes a live hold, a registered name, or a Lease that another
 // implementation created or holds, even if it races an acquisition. It stops at the first error.
-func (c *Client) Prune(ctx context.Context, namespace string, selector labels.Selector, idle time.Duration) (int, error) {
+func (c *Client) Prune(
+	ctx context.Context, namespace string, selector labels.Selector, idle time.Duration,
+) (int, error) {
 	if idle < 0 {
 		return 0, failure("prune", invalid(fmt.Sprintf("the idle time %v is negative: use zero or more", idle)))
 	}
@@ -54,7 +56,9 @@ func (c *Client) Prune(ctx context.Context, namespace string, selector labels.Se
 }
 
 // walk visits our Leases until visit returns false. It leaves the Client's memory to the keys in use.
-func (c *Client) walk(ctx context.Context, namespace string, selector labels.Selector, visit func(txn.Lease, txn.View) (bool, error)) error {
+func (c *Client) walk(
+	ctx context.Context, namespace string, selector labels.Selector, visit func(txn.Lease, txn.View) (bool, error),
+) error {
 	namespace, err := c.defaults.resolveNamespace(namespace)
 	if err != nil {
 		return err

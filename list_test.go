@@ -64,7 +64,8 @@ func TestListAndPruneErrors(t *testing.T) {
 
 	e := onServer(t)
 	var last error
-	for _, last = range e.peerAs(e.plane.User(t, e.key.Namespace, testenv.LeaseRule("get")), "a").List(e.Context(), e.key.Namespace, nil) {
+	for _, last = range e.peerAs(e.plane.User(t, e.key.Namespace, testenv.LeaseRule("get")), "a").List(e.Context(),
+		e.key.Namespace, nil) {
 		continue
 	}
 	wantAPI(t, last, apierrors.IsForbidden, `"list"`)

@@ -50,7 +50,9 @@ func TestAWrappedClientThatCachesEverything(t *testing.T) {
 	e := serverEnv(t)
 	var tap testenv.Tap
 	mgr := e.manager(tap.Wrap(e.plane.Config()), manager.Options{
-		Client: client.Options{Cache: &client.CacheOptions{Unstructured: true}, FieldOwner: "theirs", FieldValidation: "Strict"},
+		Client: client.Options{
+			Cache: &client.CacheOptions{Unstructured: true}, FieldOwner: "theirs", FieldValidation: "Strict",
+		},
 	})
 	e.run(mgr)
 	c, err := leaselock.New(mgr.GetClient())
@@ -94,7 +96,8 @@ func TestABurstOnAFakeDoesNotOverrunAWaiter(t *testing.T) {
 			e.queued("b")
 			e.waiting(b)
 			together(400, func(i int) {
-				if err := leaselock.Do(e.Context(), e.peer("a", anHour).lockOn(fmt.Sprint("other-", i)), nothing); err != nil {
+				if err := leaselock.Do(e.Context(), e.peer("a", anHour).lockOn(fmt.Sprint("other-", i)),
+					nothing); err != nil {
 					t.Error(err)
 				}
 			})

@@ -256,7 +256,8 @@ func TestMetadataIsAddedAndOthersIsKept(t *testing.T) {
 		for name, owners := range map[string]int{"new": 1, "bare": 1, e.key.Name: 2} {
 			e.contend(&section{}, 2, a.lockOn(name, opts...))
 			lease := e.at(name).lease()
-			equal(e.T, "our metadata", lease.Labels["a/default"]+lease.Labels["ours"]+lease.Annotations["a/ours"], `12"~/`)
+			equal(e.T, "our metadata",
+				lease.Labels["a/default"]+lease.Labels["ours"]+lease.Annotations["a/ours"], `12"~/`)
 			equal(e.T, "owners", len(lease.OwnerReferences), owners)
 			equal(e.T, "our owner", lease.OwnerReferences[owners-1], ours)
 		}

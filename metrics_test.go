@@ -68,8 +68,9 @@ func TestMetricsOfTwoClientsOnOneRegistry(t *testing.T) {
 			"locks_held": 1, "waiters": 0, "longest_hold_seconds": 0, "wait_seconds": 3, "hold_seconds": 4,
 			"acquisitions_total lock acquired": 3, "acquisitions_total lock renewed": 1,
 			"acquisitions_total lock held": 1, "acquisitions_total lock gave_up": 1,
-			"acquisitions_total claim acquired": 1, "acquisitions_total claim renewed": 1, "acquisitions_total claim held": 1,
-			"losses_total overdue": 1, "losses_total expired": 0,
+			"acquisitions_total claim acquired": 1, "acquisitions_total claim renewed": 1,
+			"acquisitions_total claim held": 1,
+			"losses_total overdue":          1, "losses_total expired": 0,
 		})
 	})
 }

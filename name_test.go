@@ -15,7 +15,8 @@ func TestSafeNamesAreDistinctAndAccepted(t *testing.T) {
 		a := e.peer("a")
 		long := strings.Repeat("x", 254)
 		for _, parts := range [][]string{
-			{}, {""}, {"", ""}, {"Router-A"}, {"router-a"}, {"a/b"}, {"a-b"}, {"a", "b"}, {"ab"}, {"池"}, {"\xff"}, {long}, {long + "y"},
+			{}, {""}, {"", ""}, {"Router-A"}, {"router-a"}, {"a/b"}, {"a-b"}, {"a", "b"}, {"ab"}, {"池"}, {"\xff"},
+			{long}, {long + "y"},
 		} {
 			// All are held at once, so a collision would be refused.
 			l := a.lockOn(leaselock.SafeName(parts...))

@@ -28,7 +28,8 @@ func TestAReasonLastsAsLongAsItsHold(t *testing.T) {
 				s = s.Shares[0]
 			}
 			equal(e.T, "the Status's reason", s.Reason, want)
-			equal(e.T, "the refusal's reason", wantHeld(e.T, leaselock.TryDo(e.Context(), b.lock(), nothing), s.Holder).Reason, want)
+			equal(e.T, "the refusal's reason",
+				wantHeld(e.T, leaselock.TryDo(e.Context(), b.lock(), nothing), s.Holder).Reason, want)
 		}
 		for _, l := range []*leaselock.Lock{a.lock(why), a.reader(why)} {
 			held := e.acquire(e.Context(), l)
@@ -88,14 +89,17 @@ func TestBothSidesOfADeadlockCanBeReadFromTheLog(t *testing.T) {
 	inMemory(t, func(e *env) {
 		var logA, logB logBook
 		a, b := e.peer("a", leaselock.WithLogger(logA.logger())), e.peer("b", leaselock.WithLogger(logB.logger()))
-		inX, inY := e.acquire(e.Context(), a.lockOn("x", leaselock.WithReason("moving"))), e.acquire(e.Context(), b.lockOn("y"))
+		inX, inY := e.acquire(e.Context(), a.lockOn("x", leaselock.WithReason("moving"))), e.acquire(e.Context(),
+			b.lockOn("y"))
 		e.start(inX, a.lockOn("y"))
 		e.start(inY, b.lockOn("x"))
 		time.Sleep(15 * time.Second)
 		equal(e.T, "the log of a wait within the TTL", logA.String()+logB.String(), "")
 		time.Sleep(2 * time.Second)
-		says(e.T, "a's log", logA.String(), `"lease"="default/y"`, `"holder"="b"`, `"sameClient"=false`, `"waiterHolds"=["default/x"]`)
-		says(e.T, "b's log", logB.String(), `"holder"="a"`, `"reason"="moving"`, `"heldFor"="16s"`, `"waiterHolds"=["default/y"]`)
+		says(e.T, "a's log", logA.String(), `"lease"="default/y"`, `"holder"="b"`, `"sameClient"=false`,
+			`"waiterHolds"=["default/x"]`)
+		says(e.T, "b's log", logB.String(), `"holder"="a"`, `"reason"="moving"`, `"heldFor"="16s"`,
+			`"waiterHolds"=["default/y"]`)
 		time.Sleep(time.Hour)
 		logA.await(e.T, "Still waiting", 10)
 	})
@@ -134,8 +138,12 @@ const eventsFeature = "WithEvents"
 
 func TestEventsThroughARealRecorder(t *testing.T) {
 	e := onServer(t)
-	rule := rbacv1.PolicyRule{APIGroups: []string{"events.k8s.io"}, Resources: []string{"events"}, Verbs: documentedVerbs(t)[eventsFeature]}
-	broadcaster := events.NewBroadcaster(&events.EventSinkImpl{Interface: kubernetes.NewForConfigOrDie(e.plane.User(t, e.key.Namespace, rule)).EventsV1()})
+	rule := rbacv1.PolicyRule{
+		APIGroups: []string{"events.k8s.io"}, Resources: []string{"events"}, Verbs: documentedVerbs(t)[eventsFeature],
+	}
+	broadcaster := events.NewBroadcaster(&events.EventSinkImpl{
+		Interface: kubernetes.NewForConfigOrDie(e.plane.User(t, e.key.Namespace, rule)).EventsV1(),
+	})
 	must(t, broadcaster.StartRecordingToSinkWithContext(e.Context()))
 	defer broadcaster.Shutdown()
 	recorded := leaselock.WithEvents(broadcaster.NewRecorder(scheme.Scheme, "example.com/test"))
@@ -157,7 +165,8 @@ func TestEventsThroughARealRecorder(t *testing.T) {
 		must(t, err)
 		notes = nil
 		for _, event := range list.Items {
-			equal(t, "what it is about", event.Regarding.Kind+string(event.Regarding.UID), "Lease"+string(e.lease().UID))
+			equal(t, "what it is about", event.Regarding.Kind+string(event.Regarding.UID),
+				"Lease"+string(e.lease().UID))
 			notes = append(notes, event.Reason+": "+event.Note)
 		}
 		return len(notes) >= 4

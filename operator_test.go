@@ -28,9 +28,13 @@ import (
 // These test Claims that carry data, and belong to an object.
 
 // bothKinds runs test for exclusive Claims and for shares. Either kind has room for one holder.
-func bothKinds(t *testing.T, on func(*testing.T, func(*env)), test func(e *env, opts func(...leaselock.Option) []leaselock.Option)) {
+func bothKinds(
+	t *testing.T, on func(*testing.T, func(*env)), test func(e *env, opts func(...leaselock.Option) []leaselock.Option),
+) {
 	t.Helper()
-	for name, kind := range map[string][]leaselock.Option{"exclusive": {anHour}, "share": {anHour, leaselock.WithLimit(1)}} {
+	for name, kind := range map[string][]leaselock.Option{
+		"exclusive": {anHour}, "share": {anHour, leaselock.WithLimit(1)},
+	} {
 		t.Run(name, func(t *testing.T) {
 			on(t, func(e *env) {
 				test(e, func(more ...leaselock.Option) []leaselock.Option { return slices.Concat(kind, more) })
@@ -55,10 +59,11 @@ func TestDataLastsAsLongAsItsClaim(t *testing.T) {
 		equal(e.T, "the data after a renewal", e.theClaim().Data["k"], "<1>")
 		e.untouched(func() { a.claim("m", opts(data("<1>"), rarely)...) })
 		must(e.T, a.extend("m", opts(data("2"), rarely)...))
-		wantHeld(e.T, a.tryClaim("other", opts(leaselock.WithTakeoverIf(func(_ context.Context, held leaselock.Status) (bool, error) {
-			equal(e.T, "the data that a rival is shown", held.Data["k"], "2")
-			return false, nil
-		}))...), "m")
+		wantHeld(e.T, a.tryClaim("other",
+			opts(leaselock.WithTakeoverIf(func(_ context.Context, held leaselock.Status) (bool, error) {
+				equal(e.T, "the data that a rival is shown", held.Data["k"], "2")
+				return false, nil
+			}))...), "m")
 		equal(e.T, "entries once it is emptied", len(a.claim("m", opts(leaselock.WithData(nil), rarely)...).Data), 0)
 		a.claim("m", opts(data("3"))...)
 		must(e.T, a.unclaim("m"))
@@ -70,7 +75,8 @@ func TestSixtyFourSharesWithFullDataFit(t *testing.T) {
 	e := onServer(t)
 	a, full := e.peer("a"), strings.Repeat("x", 1024-len(`{"k":""}`))
 	for i := range 64 {
-		a.claim(fmt.Sprintf("%01024d", i), anHour, leaselock.WithLimit(64), data(full), leaselock.WithReason(full[:256]))
+		a.claim(fmt.Sprintf("%01024d", i), anHour, leaselock.WithLimit(64), data(full),
+			leaselock.WithReason(full[:256]))
 	}
 	equal(t, "the last share's data", a.inspect().Shares[63].Data["k"], full)
 }
@@ -109,7 +115,9 @@ func TestWithOwnerStoresAReference(t *testing.T) {
 	inMemory(t, func(e *env) {
 		node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "n", UID: "1"}}
 		e.peer("a").claim("a", anHour, leaselock.WithOwner(node, scheme.Scheme))
-		equal(e.T, "owner", e.lease().OwnerReferences[0], metav1.OwnerReference{APIVersion: "v1", Kind: "Node", Name: "n", UID: "1"})
+		equal(e.T, "owner", e.lease().OwnerReferences[0], metav1.OwnerReference{
+			APIVersion: "v1", Kind: "Node", Name: "n", UID: "1",
+		})
 	})
 }
 
@@ -146,7 +154,8 @@ func TestAClaimEndsWithItsObject(t *testing.T) {
 		a.claim("first", opts(asFirst)...) // It is terminating, and can still renew.
 		wantErr(e.T, e.at("other").peerSharing(a).tryClaim("first", opts(asFirst)...), leaselock.ErrNotHeld)
 
-		must(e.T, h.objects.Patch(e.Context(), first, client.RawPatch(types.MergePatchType, []byte(`{"metadata":{"finalizers":null}}`))))
+		must(e.T, h.objects.Patch(e.Context(), first,
+			client.RawPatch(types.MergePatchType, []byte(`{"metadata":{"finalizers":null}}`))))
 		wantHeld(e.T, a.tryClaim("second", opts()...), "first")
 		a.claim("second", opts(asSecond, data("old"))...)
 
@@ -180,13 +189,17 @@ func TestAFailedReadProvesNothingGone(t *testing.T) {
 		a.claim("first", anHour, asFirst)
 		for _, failure := range []error{
 			apierrors.NewForbidden(corev1.Resource("configmaps"), "first", errors.New("no")),
-			apierrors.NewGenericServerResponse(http.StatusNotFound, "", schema.GroupResource{}, "", "no backend", 0, true),
+			apierrors.NewGenericServerResponse(http.StatusNotFound, "", schema.GroupResource{}, "",
+				"no backend", 0, true),
 			apierrors.NewGenericServerResponse(http.StatusNotFound, "", schema.GroupResource{}, "", "", 0, false),
 		} {
-			err := a.tryClaim("second", anHour, leaselock.WithHolderObject(second, scheme.Scheme, failingReader{err: failure}))
-			wantAPI(e.T, err, func(err error) bool { return err != nil && !apierrors.IsNotFound(err) }, `whether "first" is gone`)
+			err := a.tryClaim("second", anHour,
+				leaselock.WithHolderObject(second, scheme.Scheme, failingReader{err: failure}))
+			wantAPI(e.T, err, func(err error) bool { return err != nil && !apierrors.IsNotFound(err) },
+				`whether "first" is gone`)
 			equal(e.T, "holder", e.holder(), "first")
-			a.claim("first", anHour, leaselock.WithHolderObject(first, scheme.Scheme, failingReader{err: failure})) // A renewal reads nothing.
+			// A renewal reads nothing.
+			a.claim("first", anHour, leaselock.WithHolderObject(first, scheme.Scheme, failingReader{err: failure}))
 		}
 		a.claim("second", anHour, leaselock.WithHolderObject(second, scheme.Scheme, h.objects), takeOverFrom("first"))
 	})
@@ -201,7 +214,9 @@ func TestWithHolderObjectNeedsOnlyItsDocumentedVerb(t *testing.T) {
 	second, _ := h.make("second")
 	e.peer("a").claim("first", anHour, asFirst)
 	must(t, e.ctrl.Delete(t.Context(), first))
-	rule := rbacv1.PolicyRule{APIGroups: []string{""}, Resources: []string{"configmaps"}, Verbs: documentedVerbs(t)[holderFeature]}
+	rule := rbacv1.PolicyRule{
+		APIGroups: []string{""}, Resources: []string{"configmaps"}, Verbs: documentedVerbs(t)[holderFeature],
+	}
 	live, err := client.New(e.plane.User(t, e.key.Namespace, rule), client.Options{})
 	must(t, err)
 	e.peer("b").claim("second", anHour, leaselock.WithHolderObject(second, scheme.Scheme, live))
@@ -225,7 +240,9 @@ func (e *env) existenceLock(ctx context.Context, section func(context.Context) e
 func TestARollingUpgradeFromALockThatIsHeldByExisting(t *testing.T) {
 	everywhere(t, func(e *env) {
 		// Under the same name, that lock's hold is free to ours.
-		must(e.T, e.existenceLock(e.Context(), func(ctx context.Context) error { return leaselock.TryDo(ctx, e.peer("a").lock(), nothing) }))
+		must(e.T, e.existenceLock(e.Context(), func(ctx context.Context) error {
+			return leaselock.TryDo(ctx, e.peer("a").lock(), nothing)
+		}))
 
 		type replica = func(context.Context, func(context.Context) error) error
 		ours := func(ctx context.Context, section func(context.Context) error) error {

@@ -87,7 +87,8 @@ func TestNilArgumentsAreRefused(t *testing.T) {
 	wantAPI(t, err, isInvalid, "nil")
 	_, err = leaselock.NewForClientset((*coordinationv1client.CoordinationV1Client)(nil))
 	wantAPI(t, err, isInvalid, "nil")
-	wantAPI(t, leaselock.Do(t.Context(), (*leaselock.Lock)(nil), func(context.Context) error { return nil }), isInvalid, "nil")
+	wantAPI(t, leaselock.Do(t.Context(), (*leaselock.Lock)(nil), func(context.Context) error { return nil }),
+		isInvalid, "nil")
 }
 
 func TestPerLockOptionsAreRefusedOnAClient(t *testing.T) {

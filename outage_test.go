@@ -113,7 +113,9 @@ func TestAHoldSurvivesFiveSecondsOfAnyOutage(t *testing.T) {
 func (e *env) peerSharing(p *peer) *peer { return &peer{Client: p.Client, e: e, tap: p.tap} }
 
 func TestARefusalThatFollowsSuccessIsDoubted(t *testing.T) {
-	for name, refuse := range map[string]testenv.Hook{"403": forbid, "401": failWith(apierrors.NewUnauthorized("expired"))} {
+	for name, refuse := range map[string]testenv.Hook{
+		"403": forbid, "401": failWith(apierrors.NewUnauthorized("expired")),
+	} {
 		t.Run(name, func(t *testing.T) {
 			inMemory(t, func(e *env) {
 				a, b := e.peer("a"), e.peer("b")
@@ -141,7 +143,9 @@ func TestARefusalThatFollowsSuccessIsDoubted(t *testing.T) {
 				for i, p := range []*peer{a, a, fresh} {
 					start := time.Now()
 					_, err := p.lockOn("other").Acquire(e.Context())
-					wantAPI(e.T, err, func(err error) bool { return apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err) })
+					wantAPI(e.T, err, func(err error) bool {
+						return apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err)
+					})
 					between(e.T, "time to fail", time.Since(start), 0, map[int]time.Duration{0: 4 * time.Second}[i])
 				}
 			})
@@ -212,7 +216,9 @@ func TestACallThatDoesNotWaitFailsWithinTenSecondsOfAHungServer(t *testing.T) {
 }
 
 func TestASlowWaiterIsServedInTurnBesideImpatientRivals(t *testing.T) {
-	for name, slow := range map[string]testenv.Hook{"far": away(300 * time.Millisecond), "polling": forVerb("watch", forbid)} {
+	for name, slow := range map[string]testenv.Hook{
+		"far": away(300 * time.Millisecond), "polling": forVerb("watch", forbid),
+	} {
 		for _, arrives := range []string{"first", "later"} {
 			t.Run(name+"/"+arrives, func(t *testing.T) {
 				inMemory(t, func(e *env) {
@@ -269,12 +275,15 @@ func TestASlowWaiterIsServedInTurnBesideImpatientRivals(t *testing.T) {
 func TestADeadEntryDoesNotKeepImpatientCallersOut(t *testing.T) {
 	inVirtualTime(t, func(e *env) {
 		for name, client := range map[string]func() *peer{
-			"one-client": sync.OnceValue(func() *peer { return e.peer("b") }), "short-lived-processes": func() *peer { return e.peer("b") },
+			"one-client": sync.OnceValue(func() *peer { return e.peer("b") }), "short-lived-processes": func() *peer {
+				return e.peer("b")
+			},
 		} {
 			e.at(name).blocked()()
 			e.at(name).plantWaiters(1)
 			start := time.Now()
-			for leaselock.Do(e.Context(), client().lockOn(name, leaselock.WithAcquireTimeout(200*time.Millisecond)), nothing) != nil {
+			for leaselock.Do(e.Context(), client().lockOn(name, leaselock.WithAcquireTimeout(200*time.Millisecond)),
+				nothing) != nil {
 				between(e.T, "time kept out", time.Since(start), 0, 3*time.Second)
 			}
 		}

@@ -21,7 +21,8 @@ func TestWordOfADeadHolderLastsUntilCodeHasRun(t *testing.T) {
 		"a refused All": func(e *env) {
 			e.at("z").blocked()
 			a := e.peer("a")
-			wantHeld(e.T, leaselock.TryDo(e.Context(), leaselock.All(a.lock(leaselock.WithDeleteOnRelease()), a.lockOn("z")), nothing), "blocker")
+			wantHeld(e.T, leaselock.TryDo(e.Context(),
+				leaselock.All(a.lock(leaselock.WithDeleteOnRelease()), a.lockOn("z")), nothing), "blocker")
 		},
 		"a turn that nobody uses": func(e *env) {
 			e.peer("a").claim("dead", leaselock.WithTTL(time.Second))
@@ -60,7 +61,8 @@ func TestAllKeepsItsDeadlineWhenTheServerHangs(t *testing.T) {
 		a := e.peer("a")
 		time.AfterFunc(time.Second, func() { a.tap.Set(testenv.Call.Swallow) })
 		start := time.Now()
-		_, err := leaselock.All(a.lockOn("a"), a.lockOn("b"), a.lockOn("c"), a.lockOn("d")).Acquire(e.within(2 * time.Second))
+		_, err := leaselock.All(a.lockOn("a"), a.lockOn("b"), a.lockOn("c"), a.lockOn("d")).
+			Acquire(e.within(2 * time.Second))
 		wantErr(e.T, err, context.DeadlineExceeded)
 		atMost(e.T, "the time taken", time.Since(start), 3*time.Second)
 		a.tap.Set(nil)

@@ -55,7 +55,8 @@ func TestAProxysAnswerProvesNothing(t *testing.T) {
 	}
 	t.Run("a server that does not serve Leases yet", func(t *testing.T) {
 		inMemory(t, func(e *env) {
-			test(e, failWith(apierrors.NewGenericServerResponse(http.StatusNotFound, "", leasesResource, "", "", 0, false)))
+			test(e, failWith(apierrors.NewGenericServerResponse(http.StatusNotFound, "", leasesResource, "", "",
+				0, false)))
 		})
 	})
 	onServers(t, func(e *env) { test(e, answer(http.StatusNotFound)) })
@@ -69,7 +70,9 @@ func TestAProxys404ThatLastsIsAnErrorAndNoAbsence(t *testing.T) {
 		wantAPI(e.T, a.unclaim("a"), failed, "proxy")
 		_, err := a.names().Owner(e.Context(), "", "the-name")
 		wantAPI(e.T, err, func(err error) bool { return err != nil && !apierrors.IsNotFound(err) }, "proxy")
-		wantAPI(e.T, a.names().TryLock(e.Context(), "", "the-name"), func(err error) bool { return err != nil && !apierrors.IsNotFound(err) })
+		wantAPI(e.T, a.names().TryLock(e.Context(), "", "the-name"), func(err error) bool {
+			return err != nil && !apierrors.IsNotFound(err)
+		})
 	})
 }
 
@@ -121,7 +124,8 @@ func TestAProxysDateDoesNotEndAHold(t *testing.T) {
 		wantHeld(e.T, b.try(), "a")
 		must(e.T, a.release())
 		must(e.T, b.try())
-		between(e.T, "the age of its renewTime", time.Since(e.lease().Spec.RenewTime.Time), -2*time.Second, 20*time.Second)
+		between(e.T, "the age of its renewTime",
+			time.Since(e.lease().Spec.RenewTime.Time), -2*time.Second, 20*time.Second)
 	})
 }
 

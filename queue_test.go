@@ -259,7 +259,10 @@ func TestMalformedEntriesAreIgnoredAndCleared(t *testing.T) {
 	everywhere(t, func(e *env) {
 		release := e.blocked()
 		before := len(e.lease().Annotations)
-		junk := []string{"", "x", "1", "1 ", "0 a", "-1 a", "1.5 a", "9223372036854775807 a", "99999999999999999999 a", `{"ticket":1}`}
+		junk := []string{
+			"", "x", "1", "1 ", "0 a", "-1 a", "1.5 a", "9223372036854775807 a", "99999999999999999999 a",
+			`{"ticket":1}`,
+		}
 		e.edit(func(l *coordinationv1.Lease) {
 			for i := range slots {
 				l.Annotations[slotKey(i)] = junk[i%len(junk)]
@@ -290,7 +293,9 @@ func TestACrowdFitsTheCapAndAllFinish(t *testing.T) {
 			}
 			return n
 		}
-		testenv.Eventually(e.T, "a full queue", func() bool { return len(observer.inspect().Waiters) == slots && sum("watch") >= slots })
+		testenv.Eventually(e.T, "a full queue", func() bool {
+			return len(observer.inspect().Waiters) == slots && sum("watch") >= slots
+		})
 		time.Sleep(time.Second)
 		equal(e.T, "watches", sum("watch"), slots)
 		release()
@@ -375,7 +380,8 @@ func TestAJoinSurvivesOurHandOversButNotAForeignHold(t *testing.T) {
 				e := onServer(t)
 				if history == "created by another" {
 					e.plant(heldSpec("", time.Minute, 0))
-					e.edit(func(l *coordinationv1.Lease) { l.Labels = map[string]string{"k": "v"} }) // So that its creator keeps a field.
+					// So that its creator keeps a field.
+					e.edit(func(l *coordinationv1.Lease) { l.Labels = map[string]string{"k": "v"} })
 				}
 				a := e.peer("a")
 				a.claim("a", anHour)

@@ -61,7 +61,9 @@ var features = map[string]func(e *env, user *peer){
 		e.granted(waiter)
 	},
 	"Claim, Extend, Unclaim": func(e *env, user *peer) {
-		user.claim("a", anHour, leaselock.WithOwnerReference(metav1.OwnerReference{APIVersion: "v1", Kind: "Node", Name: "n", UID: "1"}))
+		user.claim("a", anHour, leaselock.WithOwnerReference(metav1.OwnerReference{
+			APIVersion: "v1", Kind: "Node", Name: "n", UID: "1",
+		}))
 		must(e.T, user.extend("a", anHour))
 		must(e.T, user.unclaim("a"))
 	},
@@ -107,7 +109,8 @@ func TestEachFeatureNeedsExactlyItsDocumentedVerbs(t *testing.T) {
 			for _, verb := range verbs {
 				above(t, "uses of "+verb, user.tap.Count(verb), 0)
 			}
-			others := slices.DeleteFunc([]string{"get", "list", "create", "update", "patch", "delete"}, func(v string) bool { return slices.Contains(verbs, v) })
+			others := slices.DeleteFunc([]string{"get", "list", "create", "update", "patch", "delete"},
+				func(v string) bool { return slices.Contains(verbs, v) })
 			equal(t, "requests with other verbs", user.tap.Count(others...), 0)
 		})
 	}
@@ -115,7 +118,9 @@ func TestEachFeatureNeedsExactlyItsDocumentedVerbs(t *testing.T) {
 		e := onServer(t)
 		obj := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: e.key.Namespace, Name: "bucket"}}
 		must(t, e.ctrl.Create(e.Context(), obj))
-		rule := rbacv1.PolicyRule{APIGroups: []string{""}, Resources: []string{"configmaps"}, Verbs: documented[labelFeature]}
+		rule := rbacv1.PolicyRule{
+			APIGroups: []string{""}, Resources: []string{"configmaps"}, Verbs: documented[labelFeature],
+		}
 		c, err := client.New(e.plane.User(t, e.key.Namespace, rule), client.Options{})
 		must(t, err)
 		store, err := leaselock.ObjectLabels(c, obj)
@@ -132,7 +137,8 @@ func TestTheDocumentedFlowSchemaCoversRenewals(t *testing.T) {
 	page, err := os.ReadFile("docs/operating.md")
 	must(t, err)
 	var schema flowcontrolv1.FlowSchema
-	must(t, yaml.UnmarshalStrict(regexp.MustCompile("(?s)```yaml\n(apiVersion: flowcontrol.*?)```").FindSubmatch(page)[1], &schema))
+	must(t, yaml.UnmarshalStrict(
+		regexp.MustCompile("(?s)```yaml\n(apiVersion: flowcontrol.*?)```").FindSubmatch(page)[1], &schema))
 	var level flowcontrolv1.PriorityLevelConfiguration
 	must(t, e.ctrl.Get(e.Context(), client.ObjectKey{Name: "leader-election"}, &level))
 
@@ -144,7 +150,8 @@ func TestTheDocumentedFlowSchemaCoversRenewals(t *testing.T) {
 	var onLevel atomic.Bool
 	a.tap.Set(func(c testenv.Call) (*http.Response, error) {
 		resp, err := c.Send()
-		onLevel.Store(err == nil && resp.Header.Get(flowcontrolv1.ResponseHeaderMatchedPriorityLevelConfigurationUID) == string(level.UID))
+		onLevel.Store(err == nil &&
+			resp.Header.Get(flowcontrolv1.ResponseHeaderMatchedPriorityLevelConfigurationUID) == string(level.UID))
 		return resp, err
 	})
 	renewsOnLevel := func() bool {

@@ -79,7 +79,9 @@ func nested(lockers ...leaselock.Locker) program {
 		if len(lockers) == 0 {
 			return lasting(10 * time.Millisecond)(ctx)
 		}
-		return leaselock.TryDo(ctx, lockers[0], func(ctx context.Context) error { return nested(lockers[1:]...)(ctx, name) })
+		return leaselock.TryDo(ctx, lockers[0], func(ctx context.Context) error {
+			return nested(lockers[1:]...)(ctx, name)
+		})
 	}
 }
 
@@ -122,8 +124,10 @@ func TestEveryReconcileGetsToItsEnd(t *testing.T) {
 		"there and back":      func(a *peer) program { return inSequence(a.lock(), a.lockOn("z"), a.lock()) },
 		"two keys, downwards": func(a *peer) program { return inSequence(a.lockOn("z"), a.lock()) },
 		"nested":              func(a *peer) program { return nested(a.lock(), a.lockOn("z")) },
-		"All, then one":       func(a *peer) program { return inSequence(leaselock.All(a.lock(), a.lockOn("z")), a.lock()) },
-		"Claim, then Lock":    func(a *peer) program { return claimBriefly(a, inSequence(a.lock())) },
+		"All, then one": func(a *peer) program {
+			return inSequence(leaselock.All(a.lock(), a.lockOn("z")), a.lock())
+		},
+		"Claim, then Lock": func(a *peer) program { return claimBriefly(a, inSequence(a.lock())) },
 	} {
 		for _, workers := range []int{1, 4} {
 			t.Run(fmt.Sprint(name, "/", workers), func(t *testing.T) {
@@ -212,7 +216,9 @@ func TestARequestWaitsOnlyForWhatItStillWants(t *testing.T) {
 		a := e.peer("a")
 		var wanted atomic.Pointer[leaselock.Lock]
 		wanted.Store(a.lockOn("x"))
-		w := e.waitlisted(true, func(ctx context.Context, _ string) error { return leaselock.TryDo(ctx, wanted.Load(), nothing) })
+		w := e.waitlisted(true, func(ctx context.Context, _ string) error {
+			return leaselock.TryDo(ctx, wanted.Load(), nothing)
+		})
 		w.add("request")
 		e.at("x").queued("a")
 		wanted.Store(a.lockOn("y"))
@@ -296,7 +302,8 @@ func TestAllOfOneLeaseThroughTwoClientsDoesNotWaitForItself(t *testing.T) {
 	inMemory(t, func(e *env) {
 		release := e.blocked()
 		var served turns
-		e.waitlisted(true, served.onceEach(always(leaselock.All(e.peer("a").lock(), e.peer("b").lock())))).add("request")
+		e.waitlisted(true, served.onceEach(always(leaselock.All(e.peer("a").lock(), e.peer("b").lock())))).
+			add("request")
 		release()
 		synctest.Wait()
 		served.were(e, "request")
@@ -305,7 +312,8 @@ func TestAllOfOneLeaseThroughTwoClientsDoesNotWaitForItself(t *testing.T) {
 
 func TestAllGivesEarlierKeysBackAndThenWaitsForTheBusyOne(t *testing.T) {
 	for name, limit := range map[string]leaselock.Option{
-		"WithMaxHold": leaselock.WithMaxHold(2 * time.Second), "WithAcquireTimeout": leaselock.WithAcquireTimeout(2 * time.Second),
+		"WithMaxHold":        leaselock.WithMaxHold(2 * time.Second),
+		"WithAcquireTimeout": leaselock.WithAcquireTimeout(2 * time.Second),
 	} {
 		t.Run(name, func(t *testing.T) {
 			inMemory(t, func(e *env) {
@@ -405,7 +413,8 @@ func TestATakeoverServesTheFirstInLine(t *testing.T) {
 					a.claim("gone", opts...)
 					takingOver := append(slices.Clone(opts), takeOverFrom("gone"))
 					w := e.waitlisted(true, func(ctx context.Context, name string) error {
-						_, err := a.Claim(ctx, e.key, name, map[bool][]leaselock.Option{false: opts, true: takingOver}[name == "new"]...)
+						_, err := a.Claim(ctx, e.key, name,
+							map[bool][]leaselock.Option{false: opts, true: takingOver}[name == "new"]...)
 						return err
 					})
 					w.add("w1", "w2")

@@ -130,7 +130,8 @@ func TestReentryAndRenewMoveRenewTime(t *testing.T) {
 		second := e.lease().Spec
 		must(e.T, l.Renew(held))
 		third := e.lease().Spec
-		equal(e.T, "renewTime rises", first.RenewTime.Before(second.RenewTime) && second.RenewTime.Before(third.RenewTime), true)
+		equal(e.T, "renewTime rises",
+			first.RenewTime.Before(second.RenewTime) && second.RenewTime.Before(third.RenewTime), true)
 		sameTime(e.T, "acquireTime", third.AcquireTime.Time, first.AcquireTime.Time)
 		equal(e.T, "depth", leaselock.Depth(held), 2)
 	})

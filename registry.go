@@ -33,7 +33,9 @@ func (c *Client) NewRegistry(entityType string, opts ...Option) (*Registry, erro
 		return nil, failure("new registry", invalid(problem))
 	}
 	if strings.Contains(entityType+":", "::") {
-		return nil, failure("new registry", invalid(`the entity type has "::" in it or ends in ":", so its names could clash with another type's: rename it`))
+		return nil, failure("new registry",
+			invalid(
+				`the entity type has "::" in it or ends in ":", so its names could clash with another type's: rename it`))
 	}
 	format := record.NameFormat{EntityType: entityType, Prefix: cmp.Or(s.namePrefix, record.Prefix)}
 	return &Registry{client: c, settings: s, format: format}, nil
@@ -50,7 +52,9 @@ func (r *Registry) Register(ctx context.Context, namespace, name string, owner t
 // Deregister frees name, locked or not, if owner has it or its record names no owner. If it is absent or
 // someone else's, Deregister changes nothing and returns nil, so repeating a deletion is harmless.
 func (r *Registry) Deregister(ctx context.Context, namespace, name string, owner types.NamespacedName) error {
-	return r.withOwned("deregister", namespace, name, owner, func(e names.Entry) error { return e.Deregister(ctx, owner) })
+	return r.withOwned("deregister", namespace, name, owner, func(e names.Entry) error {
+		return e.Deregister(ctx, owner)
+	})
 }
 
 // ForceDeregister frees name whoever has it. It returns nil if name is absent.
@@ -100,7 +104,9 @@ func (r *Registry) Rename(ctx context.Context, namespace, from, to string, owner
 	})
 }
 
-func (r *Registry) withOwned(action, namespace, name string, owner types.NamespacedName, do func(names.Entry) error) error {
+func (r *Registry) withOwned(
+	action, namespace, name string, owner types.NamespacedName, do func(names.Entry) error,
+) error {
 	return r.with(action, namespace, name, func(e names.Entry) error {
 		problem := checkText("the owner's name", owner.Name, maxHolder)
 		if problem == "" && owner.Namespace != "" {

@@ -34,7 +34,8 @@ var (
 // names returns a Registry in Korifi's format, whose default namespace is the test's.
 func (p *peer) names(opts ...leaselock.Option) *leaselock.Registry {
 	p.e.Helper()
-	r, err := p.NewRegistry("my-type", append(opts, leaselock.WithNamespace(p.e.key.Namespace), leaselock.WithAnnotationPrefix(korifiPrefix))...)
+	r, err := p.NewRegistry("my-type",
+		append(opts, leaselock.WithNamespace(p.e.key.Namespace), leaselock.WithAnnotationPrefix(korifiPrefix))...)
 	must(p.e.T, err)
 	return r
 }
@@ -55,7 +56,9 @@ func TestRegisterAndDeregister(t *testing.T) {
 	conformance(t, func(e *env) {
 		ctx, a := e.Context(), e.peer("a")
 		r := a.names()
-		for _, name := range []string{"the-name", "The-Name", "", "a/b \"~", "池", "\xff", "\xfe", strings.Repeat("é", 1<<18)} {
+		for _, name := range []string{
+			"the-name", "The-Name", "", "a/b \"~", "池", "\xff", "\xfe", strings.Repeat("é", 1<<18),
+		} {
 			must(e.T, r.Register(ctx, "", name, app1))
 			wantAPI(e.T, r.Register(ctx, "", name, app1), apierrors.IsAlreadyExists)
 			wantAPI(e.T, r.Register(ctx, "", name, app2), apierrors.IsAlreadyExists)
@@ -104,10 +107,12 @@ func TestLockingAName(t *testing.T) {
 		must(e.T, r.Register(ctx, "", "the-name", app1))
 		atRest := func() {
 			lease := stored.lease()
-			equal(e.T, "spec", lease.Spec.String(), (&coordinationv1.LeaseSpec{HolderIdentity: ptr.To("none")}).String())
+			equal(e.T, "spec", lease.Spec.String(),
+				(&coordinationv1.LeaseSpec{HolderIdentity: ptr.To("none")}).String())
 			equal(e.T, "annotations", len(lease.Annotations), 5)
 			for key, want := range map[string]string{
-				"entity-type": "my-type", "namespace": e.key.Namespace, "name": "the-name", "owner-namespace": "space", "owner-name": "app-1",
+				"entity-type": "my-type", "namespace": e.key.Namespace, "name": "the-name", "owner-namespace": "space",
+				"owner-name": "app-1",
 			} {
 				equal(e.T, key, lease.Annotations[korifiPrefix+key], want)
 			}
@@ -210,7 +215,9 @@ func TestADryRunAnswersAndWritesNothing(t *testing.T) {
 		must(e.T, e.peer("a").names().Register(e.Context(), "", "taken", app2))
 		dry := e.peer("dry")
 		r := dry.names()
-		ctx := admission.NewContextWithRequest(e.Context(), admission.Request{AdmissionRequest: admissionv1.AdmissionRequest{DryRun: ptr.To(true)}})
+		ctx := admission.NewContextWithRequest(e.Context(), admission.Request{
+			AdmissionRequest: admissionv1.AdmissionRequest{DryRun: ptr.To(true)},
+		})
 		e.at(theNameLease).untouched(func() {
 			must(e.T, r.Register(ctx, "", "new", app1))
 			wantAPI(e.T, r.Register(ctx, "", "the-name", app2), apierrors.IsAlreadyExists)
@@ -232,7 +239,9 @@ func TestBadRegistryInputMakesNoRequest(t *testing.T) {
 		_, err := c.NewRegistry(entityType)
 		wantAPI(t, err, isInvalid, "entity type")
 	}
-	for _, option := range []leaselock.Option{leaselock.WithAnnotationPrefix("a b"), leaselock.WithAnnotationPrefix(""), leaselock.WithSharedCount()} {
+	for _, option := range []leaselock.Option{
+		leaselock.WithAnnotationPrefix("a b"), leaselock.WithAnnotationPrefix(""), leaselock.WithSharedCount(),
+	} {
 		_, err := c.NewRegistry("t", option)
 		wantAPI(t, err, isInvalid, "With")
 	}
@@ -241,5 +250,6 @@ func TestBadRegistryInputMakesNoRequest(t *testing.T) {
 	wantAPI(t, r.Register(ctx, "Bad", "n", app1), isInvalid, "namespace")
 	wantAPI(t, r.Register(ctx, "default", "n", types.NamespacedName{}), isInvalid, "owner")
 	wantAPI(t, r.Deregister(ctx, "default", "n", types.NamespacedName{}), isInvalid, "owner")
-	wantAPI(t, r.Rename(ctx, "default", "n", "m", types.NamespacedName{Namespace: "Bad", Name: "a"}), isInvalid, "namespace")
+	wantAPI(t, r.Rename(ctx, "default", "n", "m", types.NamespacedName{Namespace: "Bad", Name: "a"}), isInvalid,
+		"namespace")
 }

@@ -69,7 +69,9 @@ func TestOppositeRenamesLeaveTheOwnerAName(t *testing.T) {
 }
 
 func TestARenameThatIsCancelledTakesTheNewNameBack(t *testing.T) {
-	for name, then := range map[string]testenv.Hook{"the reply arrives": testenv.Call.Send, "the reply is lost": loseReply} {
+	for name, then := range map[string]testenv.Hook{
+		"the reply arrives": testenv.Call.Send, "the reply is lost": loseReply,
+	} {
 		t.Run(name, func(t *testing.T) {
 			e := onServer(t)
 			a := e.peer("a")
@@ -88,10 +90,12 @@ func TestARenameThatIsCancelledTakesTheNewNameBack(t *testing.T) {
 
 func TestARenameThatMayNotDeleteSaysWhatStands(t *testing.T) {
 	e := onServer(t)
-	r := e.peerAs(e.plane.User(t, e.key.Namespace, testenv.LeaseRule("get", "create", "patch")), "a").names(leaselock.WithTTL(time.Hour))
+	r := e.peerAs(e.plane.User(t, e.key.Namespace, testenv.LeaseRule("get", "create", "patch")), "a").
+		names(leaselock.WithTTL(time.Hour))
 	must(t, r.Register(e.Context(), "", "old", app1))
 	for range 2 {
-		wantAPI(t, r.Rename(e.Context(), "", "old", "new", app1), apierrors.IsForbidden, `"delete"`, `both this name and "new"`)
+		wantAPI(t, r.Rename(e.Context(), "", "old", "new", app1), apierrors.IsForbidden, `"delete"`,
+			`both this name and "new"`)
 	}
 	must(t, e.peer("admin").names().Rename(e.Context(), "", "old", "new", app1)) // Neither was left locked.
 	e.owns("old", types.NamespacedName{})

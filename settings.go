@@ -42,7 +42,8 @@ const (
 func (p site) String() string {
 	var names []string
 	for i, name := range []string{
-		"a Client", "NewLock", "NewSemaphore or NewReadLock", "Claim", "Extend", "Unclaim", "Inspect", "ForceRelease", "NewRegistry", "NewLabelLease",
+		"a Client", "NewLock", "NewSemaphore or NewReadLock",
+		"Claim", "Extend", "Unclaim", "Inspect", "ForceRelease", "NewRegistry", "NewLabelLease",
 	} {
 		if p&(1<<i) != 0 {
 			names = append(names, name)

@@ -105,7 +105,8 @@ func TestAClaimKeepsOneSlotAcrossRestarts(t *testing.T) {
 		for range 2 {
 			for slot, node := range []string{"n0", "n1"} {
 				s := e.peer("restarted").claimShare(node, 2)
-				equal(e.T, "its Status", fmt.Sprintf("%s %d/%d %v", s.Holder, s.Slot, s.Limit, s.Shares), fmt.Sprintf("%s %d/2 []", node, slot))
+				equal(e.T, "its Status", fmt.Sprintf("%s %d/%d %v", s.Holder, s.Slot, s.Limit, s.Shares),
+					fmt.Sprintf("%s %d/2 []", node, slot))
 			}
 			s, err := e.peer("restarted").Claim(e.Context(), e.key, "n2", anHour, leaselock.WithLimit(2))
 			wantHeld(e.T, err, "n0")
@@ -142,7 +143,9 @@ func TestCallersMayDisagreeOnTheLimit(t *testing.T) {
 		equal(e.T, "the last one's limit", a.claimShare("n2", 1).Limit, 3)
 		equal(e.T, "shares", e.shares(), "n0:0 n1:1 n2:2")
 
-		waiters := []*attempt{e.start(e.Context(), e.peer("w").semaphore(5)), e.start(e.Context(), e.peer("w").semaphore(5))}
+		waiters := []*attempt{
+			e.start(e.Context(), e.peer("w").semaphore(5)), e.start(e.Context(), e.peer("w").semaphore(5)),
+		}
 		e.queued("w", "w")
 		for _, node := range []string{"n0", "n1", "n2"} {
 			e.waiting(waiters[0])
@@ -167,7 +170,8 @@ func TestTheLimitEndsWithItsHolders(t *testing.T) {
 func TestEachShareExpiresByItself(t *testing.T) {
 	inVirtualTime(t, func(e *env) {
 		live := e.acquire(e.Context(), e.peer("live").semaphore(3, leaselock.WithTTL(3*time.Second)))
-		dead := e.acquire(e.Context(), e.peer("dead").semaphore(3, leaselock.WithTTL(20*time.Second), leaselock.WithoutKeepAlive()))
+		dead := e.acquire(e.Context(),
+			e.peer("dead").semaphore(3, leaselock.WithTTL(20*time.Second), leaselock.WithoutKeepAlive()))
 		e.peer("long").claim("long", anHour, leaselock.WithLimit(3))
 		start := time.Now()
 		next := e.acquire(e.Context(), e.peer("next").semaphore(3))

@@ -108,7 +108,8 @@ func leaseStatus(key types.NamespacedName, v txn.View, maxHold time.Duration) St
 	for i, h := range v.Holdings {
 		share := lease.of(v, h, maxHold)
 		s.Shares = append(s.Shares, share)
-		s.Limit, s.Expired, s.RenewAfter = min(s.Limit, h.Limit), s.Expired && share.Expired, min(s.RenewAfter, share.RenewAfter)
+		s.Limit, s.Expired, s.RenewAfter = min(s.Limit, h.Limit), s.Expired &&
+			share.Expired, min(s.RenewAfter, share.RenewAfter)
 		if i == 0 || !s.Expires.IsZero() && (share.Expires.IsZero() || share.Expires.After(s.Expires)) {
 			s.Expires = share.Expires
 		}

@@ -49,9 +49,13 @@ func (e *env) webhook(mutate func(lease, old *coordinationv1.Lease)) {
 		Webhooks: []admissionv1.MutatingWebhook{{
 			Name: "leases.example.com", AdmissionReviewVersions: []string{"v1"},
 			SideEffects: ptr.To(admissionv1.SideEffectClassNone), FailurePolicy: ptr.To(admissionv1.Ignore),
-			NamespaceSelector: &metav1.LabelSelector{MatchLabels: map[string]string{corev1.LabelMetadataName: e.key.Namespace}},
+			NamespaceSelector: &metav1.LabelSelector{
+				MatchLabels: map[string]string{corev1.LabelMetadataName: e.key.Namespace},
+			},
 			ClientConfig: admissionv1.WebhookClientConfig{
-				URL: &server.URL, CABundle: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}),
+				URL: &server.URL, CABundle: pem.EncodeToMemory(&pem.Block{
+					Type: "CERTIFICATE", Bytes: server.Certificate().Raw,
+				}),
 			},
 			Rules: leaseWrites,
 		}},
@@ -66,7 +70,9 @@ func (e *env) webhook(mutate func(lease, old *coordinationv1.Lease)) {
 
 var leaseWrites = []admissionv1.RuleWithOperations{{
 	Operations: []admissionv1.OperationType{admissionv1.Create, admissionv1.Update},
-	Rule:       admissionv1.Rule{APIGroups: []string{"coordination.k8s.io"}, APIVersions: []string{"v1"}, Resources: []string{"leases"}},
+	Rule: admissionv1.Rule{
+		APIGroups: []string{"coordination.k8s.io"}, APIVersions: []string{"v1"}, Resources: []string{"leases"},
+	},
 }}
 
 func shorten(lease, _ *coordinationv1.Lease) {
@@ -84,12 +90,15 @@ func TestAGrantThatAWebhookShortensIsRefused(t *testing.T) {
 			for _, err := range []error{
 				leaselock.Do(e.Context(), a.lock(), nothing), leaselock.TryDo(e.Context(), a.lock(), nothing),
 				leaselock.Do(e.Context(), a.reader(), nothing),
-				a.tryClaim("a", anHour), a.tryClaim("a", anHour, leaselock.WithLimit(2)), names.TryLock(e.Context(), "", "the-name"),
+				a.tryClaim("a", anHour), a.tryClaim("a", anHour, leaselock.WithLimit(2)),
+				names.TryLock(e.Context(), "", "the-name"),
 			} {
 				wantAPI(e.T, err, failed, "mutating admission")
 			}
 		}
-		testenv.Eventually(e.T, "it all to be taken back", func() bool { return e.holder() == "" && e.at(theNameLease).holder() == "none" })
+		testenv.Eventually(e.T, "it all to be taken back", func() bool {
+			return e.holder() == "" && e.at(theNameLease).holder() == "none"
+		})
 	})
 }
 
@@ -100,7 +109,8 @@ func TestARenewalThatAWebhookAltersEndsTheHold(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			e := onServer(t)
-			l, share, claimer := e.peer("a").lock(anHour), e.at("shared").peer("a").reader(anHour), e.at("claimed").peer("a")
+			l, share, claimer := e.peer("a").lock(anHour), e.at("shared").peer("a").
+				reader(anHour), e.at("claimed").peer("a")
 			held, shared := e.acquire(e.Context(), l), e.acquire(e.Context(), share)
 			claimer.claim("a", anHour)
 			e.webhook(alter)
@@ -122,7 +132,8 @@ func TestAForcedDurationDoesNotShortenAHold(t *testing.T) {
 	forBoth(t, func(e *env, newOwner func(string, time.Duration) owner) {
 		a, b := newOwner("a", time.Minute), newOwner("b", time.Minute)
 		must(e.T, a.try())
-		forced := coordinationapply.Lease(e.key.Name, e.key.Namespace).WithSpec(coordinationapply.LeaseSpec().WithLeaseDurationSeconds(2))
+		forced := coordinationapply.Lease(e.key.Name, e.key.Namespace).
+			WithSpec(coordinationapply.LeaseSpec().WithLeaseDurationSeconds(2))
 		must(e.T, e.ctrl.Apply(e.Context(), forced, client.FieldOwner("gitops"), client.ForceOwnership))
 		wantHeld(e.T, b.try(), "a")
 		time.Sleep(2500 * time.Millisecond)
@@ -143,7 +154,8 @@ func TestATerminatingLeaseIsNeverGranted(t *testing.T) {
 		equal(e.T, "pruned", e.peer("b").prune(nil, 0), 1)
 		equal(e.T, "pruned again", e.peer("b").prune(nil, 0), 0)
 		for _, err := range []error{
-			leaselock.TryDo(e.Context(), a.lock(), nothing), leaselock.TryDo(e.Context(), a.reader(), nothing), a.tryClaim("a", anHour),
+			leaselock.TryDo(e.Context(), a.lock(), nothing), leaselock.TryDo(e.Context(), a.reader(), nothing),
+			a.tryClaim("a", anHour),
 		} {
 			wantHeld(e.T, err, "example.com/backup")
 			says(e.T, "the refusal", err.Error(), "being deleted")
@@ -251,7 +263,8 @@ func TestADryRunClientIsRefused(t *testing.T) {
 		must(e.T, err)
 		a := &peer{Client: c, e: e}
 		for _, err := range []error{
-			leaselock.Do(e.Context(), a.lock(), nothing), leaselock.Do(e.Context(), a.lockOn("free"), nothing), a.tryClaim("a", anHour),
+			leaselock.Do(e.Context(), a.lock(), nothing), leaselock.Do(e.Context(), a.lockOn("free"), nothing),
+			a.tryClaim("a", anHour),
 			a.names().Register(e.Context(), "", "new", app1), a.names().Deregister(e.Context(), "", "taken", app1),
 		} {
 			wantAPI(e.T, err, failed, "dry run")

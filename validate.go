@@ -62,7 +62,8 @@ func (s settings) resolveNamespace(namespace string) (string, error) {
 // resolve fills in a key's namespace and checks the key.
 func (s settings) resolve(key types.NamespacedName) (types.NamespacedName, error) {
 	if problems := validation.IsDNS1123Subdomain(key.Name); len(problems) > 0 {
-		return key, invalid(fmt.Sprintf("%q cannot name a Lease, so pass it through SafeName: %s", key.Name, problems[0]))
+		return key, invalid(fmt.Sprintf("%q cannot name a Lease, so pass it through SafeName: %s",
+			key.Name, problems[0]))
 	}
 	namespace, err := s.resolveNamespace(key.Namespace)
 	if err != nil {
@@ -83,7 +84,8 @@ func (s settings) forKey(at site, key types.NamespacedName, opts []Option) (sett
 // checkRenewBelow needs both options, so it runs once all are applied.
 func (s settings) checkRenewBelow() error {
 	if s.renewBelow > s.ttl {
-		return invalid(fmt.Sprintf("WithRenewBelow(%v) exceeds the TTL of %v: lower it, or raise WithTTL", s.renewBelow, s.ttl))
+		return invalid(fmt.Sprintf("WithRenewBelow(%v) exceeds the TTL of %v: lower it, or raise WithTTL",
+			s.renewBelow, s.ttl))
 	}
 	return nil
 }
@@ -124,7 +126,8 @@ func checkPositive(d time.Duration) string {
 
 func checkLimit(limit int) string {
 	if limit < 1 || limit > record.MaxLimit {
-		return fmt.Sprintf("the limit is %d: use 1 to %d, and spread more holders over several keys", limit, record.MaxLimit)
+		return fmt.Sprintf("the limit is %d: use 1 to %d, and spread more holders over several keys",
+			limit, record.MaxLimit)
 	}
 	return ""
 }

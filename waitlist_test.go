@@ -93,7 +93,9 @@ func always(l leaselock.Locker) func(string) leaselock.Locker {
 func bothQueues(t *testing.T, test func(e *env, priorities bool)) {
 	t.Helper()
 	for _, priorities := range []bool{false, true} {
-		t.Run(fmt.Sprint("priorities=", priorities), func(t *testing.T) { inVirtualTime(t, func(e *env) { test(e, priorities) }) })
+		t.Run(fmt.Sprint("priorities=", priorities), func(t *testing.T) {
+			inVirtualTime(t, func(e *env) { test(e, priorities) })
+		})
 	}
 }
 
@@ -328,7 +330,9 @@ func TestAPlaceThatFailsTellsItsRequest(t *testing.T) {
 		e.blocked()
 		a := e.peer("a")
 		a.tap.Set(forVerb("patch", forbid))
-		w := e.waitlisted(true, func(ctx context.Context, _ string) error { return leaselock.TryDo(ctx, a.lock(), nothing) })
+		w := e.waitlisted(true, func(ctx context.Context, _ string) error {
+			return leaselock.TryDo(ctx, a.lock(), nothing)
+		})
 		w.add("request")
 		w.stop()
 		says(e.T, "the controller's log", w.log.String(), "needs the verb")
@@ -340,7 +344,8 @@ func TestAWaitlistUnderARealManager(t *testing.T) {
 		t.Run(fmt.Sprint("priorities=", priorities), func(t *testing.T) {
 			e := onServer(t)
 			release, releaseClaim := e.blocked(), e.at("claimed").blocked()
-			a := e.peerAs(e.plane.User(t, e.key.Namespace, testenv.LeaseRule(documentedVerbs(t)["Lock"]...)), "controller")
+			a := e.peerAs(e.plane.User(t, e.key.Namespace, testenv.LeaseRule(documentedVerbs(t)["Lock"]...)),
+				"controller")
 			var served turns
 			try := served.onceEach(always(a.lock()))
 			waits, mgr := leaselock.NewWaitlist(), e.manager(e.plane.Config(), manager.Options{})
@@ -363,12 +368,15 @@ func TestAWaitlistUnderARealManager(t *testing.T) {
 			e.at("claimed").queued("claims") // So the one worker has waited for none of them.
 			must(t, e.ctrl.Delete(e.Context(), configMap(e.key.Namespace, "deleted")))
 			testenv.Eventually(t, "the cache to see the deletion", func() bool {
-				return mgr.GetClient().Get(e.Context(), client.ObjectKey{Namespace: e.key.Namespace, Name: "deleted"}, &corev1.ConfigMap{}) != nil
+				return mgr.GetClient().Get(e.Context(), client.ObjectKey{Namespace: e.key.Namespace, Name: "deleted"},
+					&corev1.ConfigMap{}) != nil
 			})
 			release()
 			releaseClaim()
 			// That is well before the requeue, which is a minute away, so it was their turn that brought them back.
-			testenv.Eventually(t, "all to be served", func() bool { return len(strings.Fields(served.String())) == 2 && e.at("claimed").holder() == "claims" })
+			testenv.Eventually(t, "all to be served", func() bool {
+				return len(strings.Fields(served.String())) == 2 && e.at("claimed").holder() == "claims"
+			})
 			served.were(e, "first", "second")
 
 			e.blocked()

@@ -99,7 +99,11 @@ func TestAPanicInTheClientReachesTheCaller(t *testing.T) {
 func TestAQuotaIsNotBlamedOnTheRole(t *testing.T) {
 	e := onServer(t)
 	none := corev1.ResourceList{"count/leases.coordination.k8s.io": resource.MustParse("0")}
-	quota := &corev1.ResourceQuota{ObjectMeta: metav1.ObjectMeta{Namespace: e.key.Namespace, Name: "q"}, Spec: corev1.ResourceQuotaSpec{Hard: none}}
+	quota := &corev1.ResourceQuota{
+		ObjectMeta: metav1.ObjectMeta{Namespace: e.key.Namespace, Name: "q"}, Spec: corev1.ResourceQuotaSpec{
+			Hard: none,
+		},
+	}
 	must(t, e.ctrl.Create(e.Context(), quota))
 	quota.Status = corev1.ResourceQuotaStatus{Hard: none, Used: none}
 	must(t, e.ctrl.Status().Update(e.Context(), quota))

@@ -51,7 +51,9 @@ var (
 	}}
 	blocking = way{name: "Do", guard: underLock(leaselock.Do)}
 	trying   = way{name: "TryDo on a Waitlist", waitlist: true, guard: underLock(leaselock.TryDo)}
-	batched  = way{name: "the same, batched", waitlist: true, guard: underLock(leaselock.TryDo, leaselock.WithBatching(batch))}
+	batched  = way{
+		name: "the same, batched", waitlist: true, guard: underLock(leaselock.TryDo, leaselock.WithBatching(batch)),
+	}
 )
 
 func underMutex(mu *sync.Mutex) guard {
@@ -138,7 +140,8 @@ func (r *rig) allocateAll(ctx context.Context, w way, replicas, workers int) (re
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	t, pools := &trial{key: r.newKey()}, r.plane.Clientset().CoreV1().ConfigMaps(namespace)
-	_, err := pools.Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: t.key.Name}}, metav1.CreateOptions{})
+	_, err := pools.Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: t.key.Name}},
+		metav1.CreateOptions{})
 	queues := make([]workQueue, replicas)
 	for i := 0; i < replicas && err == nil; i++ {
 		queues[i], err = t.startReplica(ctx, r, w, i, workers)
@@ -179,9 +182,10 @@ func mostRunsBetween(order []int) (most int) {
 // own, since that mutex does not exclude those who share one.
 func besideEtcd(ctx context.Context, r *rig) error {
 	const clients, goroutines, rounds = 4, 8, 25
-	ourBatched := lock{"leaselock, batched", 1, joinWith(func(c *leaselock.Client, key types.NamespacedName) (*leaselock.Lock, error) {
-		return c.NewLock(key, leaselock.WithBatching(batch))
-	})}
+	ourBatched := lock{"leaselock, batched", 1,
+		joinWith(func(c *leaselock.Client, key types.NamespacedName) (*leaselock.Lock, error) {
+			return c.NewLock(key, leaselock.WithBatching(batch))
+		})}
 	results := map[string][]result{}
 	for range *runs {
 		for l, perClient := range map[*lock]int{&ourBatched: goroutines, &etcdMutex: 1} {
@@ -189,12 +193,13 @@ func besideEtcd(ctx context.Context, r *rig) error {
 			if err != nil {
 				return err
 			}
-			res, err := r.play(*l, slices.Repeat(all, perClient), holdTime, func(_ int, c contender, section func()) (err error) {
-				for i := 0; i < rounds && err == nil; i++ {
-					err = c(ctx, section)
-				}
-				return err
-			})
+			res, err := r.play(*l, slices.Repeat(all, perClient), holdTime,
+				func(_ int, c contender, section func()) (err error) {
+					for i := 0; i < rounds && err == nil; i++ {
+						err = c(ctx, section)
+					}
+					return err
+				})
 			r.hangUp()
 			if err != nil {
 				return err
@@ -205,7 +210,8 @@ func besideEtcd(ctx context.Context, r *rig) error {
 	for _, l := range []lock{ourBatched, etcdMutex} {
 		row(l.name, median(results[l.name]).describe(clients*goroutines*rounds))
 	}
-	atMost("time over that of etcd's mutex", ratio(median(results[ourBatched.name]).took, median(results[etcdMutex.name]).took), 1)
+	atMost("time over that of etcd's mutex",
+		ratio(median(results[ourBatched.name]).took, median(results[etcdMutex.name]).took), 1)
 	return nil
 }
 
@@ -229,7 +235,8 @@ func allocate(ctx context.Context, r *rig) error {
 		of := func(w way) result { return median(results[w.name]) }
 		fmt.Printf("  %d x %d:\n", shape.replicas, shape.workers)
 		for _, w := range ways {
-			row(w.name, fmt.Sprintf("%.2fx the mutex; %s", ratio(of(w).took, of(sharedMutex).took), of(w).describe(allocations)))
+			row(w.name, fmt.Sprintf("%.2fx the mutex; %s", ratio(of(w).took, of(sharedMutex).took),
+				of(w).describe(allocations)))
 		}
 		atMost("TryDo's time over Do's", ratio(of(trying).took, of(blocking).took), 1.15)
 		atMost("TryDo's requests over Do's", per(of(trying).requests, of(blocking).requests), 1)

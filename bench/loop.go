@@ -70,10 +70,13 @@ func (r *rig) loops(ctx context.Context, locks []lock, hold time.Duration) (map[
 	}
 	medians := map[string]result{}
 	for _, l := range locks {
-		sorted := slices.SortedFunc(slices.Values(results[l.name]), func(a, b result) int { return cmp.Compare(a.each(), b.each()) })
+		sorted := slices.SortedFunc(slices.Values(results[l.name]), func(a, b result) int {
+			return cmp.Compare(a.each(), b.each())
+		})
 		res := sorted[*runs/2]
 		medians[l.name] = res
-		row(l.name, fmt.Sprintf("%s; longest wait %.1f rounds; %d to %d turns; runs of %.1f to %.1f ms", res.describe(res.acquisitions),
+		row(l.name, fmt.Sprintf("%s; longest wait %.1f rounds; %d to %d turns; runs of %.1f to %.1f ms",
+			res.describe(res.acquisitions),
 			res.rounds(), res.fewestTurns, res.mostTurns, millis(sorted[0].each()), millis(sorted[*runs-1].each())))
 	}
 	return medians, nil
@@ -97,6 +100,7 @@ func loop(ctx context.Context, r *rig) error {
 func farLoop(ctx context.Context, r *rig) error {
 	r.delay = 10 * time.Millisecond
 	defer func() { r.delay = 0 }()
-	_, err := r.loops(ctx, slices.DeleteFunc(r.locks(), func(l lock) bool { return l.name == customary.name }), holdTime)
+	_, err := r.loops(ctx, slices.DeleteFunc(r.locks(), func(l lock) bool { return l.name == customary.name }),
+		holdTime)
 	return err
 }

@@ -47,7 +47,8 @@ var works = []struct {
 func main() {
 	only := flag.String("run", "", "run only the work whose name matches this `regexp`")
 	noPeers := flag.Bool("no-peers", false, "leave out leaderelection and etcd")
-	profile := flag.String("profile", "", "write 10 s CPU profiles of this process and the API server to `prefix`-*.pprof")
+	profile := flag.String("profile", "",
+		"write 10 s CPU profiles of this process and the API server to `prefix`-*.pprof")
 	flag.Parse()
 	ctrllog.SetLogger(logr.Discard())
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
@@ -98,7 +99,8 @@ func writeProfiles(ctx context.Context, r *rig, prefix string) error {
 		return err
 	}
 	defer pprof.StopCPUProfile()
-	server, err := r.plane.Clientset().CoreV1().RESTClient().Get().AbsPath("/debug/pprof/profile").Param("seconds", "10").DoRaw(ctx)
+	server, err := r.plane.Clientset().CoreV1().RESTClient().Get().AbsPath("/debug/pprof/profile").Param("seconds",
+		"10").DoRaw(ctx)
 	if err != nil {
 		return err
 	}

@@ -37,7 +37,11 @@ type lock struct {
 }
 
 var (
-	ours      = lock{"leaselock", 1, joinWith(func(c *leaselock.Client, key types.NamespacedName) (*leaselock.Lock, error) { return c.NewLock(key) })}
+	ours = lock{
+		"leaselock", 1, joinWith(func(c *leaselock.Client, key types.NamespacedName) (*leaselock.Lock, error) {
+			return c.NewLock(key)
+		}),
+	}
 	customary = lock{"leaderelection 15s/10s/2s", 1, joinElection(2 * time.Second)}
 	tuned     = lock{"leaderelection, 100ms retry", 1, joinElection(100 * time.Millisecond)}
 	etcdMutex = lock{"etcd concurrency.Mutex", 1, joinEtcd}
@@ -113,7 +117,8 @@ func joinElection(retry time.Duration) joiner {
 					LeaseMeta: metav1.ObjectMeta{Namespace: key.Namespace, Name: key.Name}, Client: leases,
 					LockConfig: resourcelock.ResourceLockConfig{Identity: id},
 				},
-				LeaseDuration: 15 * time.Second, RenewDeadline: 10 * time.Second, RetryPeriod: retry, ReleaseOnCancel: true,
+				LeaseDuration: 15 * time.Second, RenewDeadline: 10 * time.Second, RetryPeriod: retry,
+				ReleaseOnCancel: true,
 				Callbacks: leaderelection.LeaderCallbacks{
 					OnStartedLeading: func(context.Context) { close(leading) },
 					OnStoppedLeading: func() { close(ended) },
@@ -186,7 +191,9 @@ func joinRaw(write rawWrite, bare bool) joiner {
 		}
 		return func(ctx context.Context, section func()) (err error) {
 			now := ptr.To(metav1.NowMicro())
-			lease.Spec = coordinationv1.LeaseSpec{HolderIdentity: &id, LeaseDurationSeconds: ptr.To[int32](15), AcquireTime: now, RenewTime: now}
+			lease.Spec = coordinationv1.LeaseSpec{
+				HolderIdentity: &id, LeaseDurationSeconds: ptr.To[int32](15), AcquireTime: now, RenewTime: now,
+			}
 			if lease, err = write(ctx, leases, lease); err != nil {
 				return err
 			}
@@ -198,12 +205,16 @@ func joinRaw(write rawWrite, bare bool) joiner {
 	}
 }
 
-func update(ctx context.Context, leases coordinationv1client.LeaseInterface, l *coordinationv1.Lease) (*coordinationv1.Lease, error) {
+func update(
+	ctx context.Context, leases coordinationv1client.LeaseInterface, l *coordinationv1.Lease,
+) (*coordinationv1.Lease, error) {
 	return leases.Update(ctx, l, metav1.UpdateOptions{})
 }
 
 // patchSpec shows how much of the distance to the floor is the price of JSON Patch as such.
-func patchSpec(ctx context.Context, leases coordinationv1client.LeaseInterface, l *coordinationv1.Lease) (*coordinationv1.Lease, error) {
+func patchSpec(
+	ctx context.Context, leases coordinationv1client.LeaseInterface, l *coordinationv1.Lease,
+) (*coordinationv1.Lease, error) {
 	body, err := json.Marshal([]struct {
 		Op    string                   `json:"op"`
 		Path  string                   `json:"path"`
@@ -212,5 +223,7 @@ func patchSpec(ctx context.Context, leases coordinationv1client.LeaseInterface, 
 	if err != nil {
 		return nil, err
 	}
-	return leases.Patch(ctx, l.Name, types.JSONPatchType, body, metav1.PatchOptions{FieldValidation: metav1.FieldValidationIgnore})
+	return leases.Patch(ctx, l.Name, types.JSONPatchType, body, metav1.PatchOptions{
+		FieldValidation: metav1.FieldValidationIgnore,
+	})
 }

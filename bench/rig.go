@@ -55,7 +55,9 @@ func startRig(ctx context.Context, peers bool) (*rig, error) {
 		Subjects: []rbacv1.Subject{{Kind: rbacv1.UserKind, Name: account.Name}},
 	}, metav1.CreateOptions{})
 	version, versionErr := admin.Discovery().ServerVersion()
-	user, userErr := plane.Env.AddUser(account, &rest.Config{QPS: -1, ContentConfig: rest.ContentConfig{ContentType: runtime.ContentTypeProtobuf}})
+	user, userErr := plane.Env.AddUser(account, &rest.Config{
+		QPS: -1, ContentConfig: rest.ContentConfig{ContentType: runtime.ContentTypeProtobuf},
+	})
 	if err := errors.Join(roleErr, bindErr, versionErr, userErr); err != nil {
 		plane.Stop()
 		return nil, err

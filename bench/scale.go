@@ -92,14 +92,18 @@ func (s *stub) Get(_ context.Context, name string, _ metav1.GetOptions) (*coordi
 	return nil, apierrors.NewNotFound(coordinationv1.Resource("leases"), name)
 }
 
-func (s *stub) Create(_ context.Context, lease *coordinationv1.Lease, _ metav1.CreateOptions) (*coordinationv1.Lease, error) {
+func (s *stub) Create(
+	_ context.Context, lease *coordinationv1.Lease, _ metav1.CreateOptions,
+) (*coordinationv1.Lease, error) {
 	s.last = lease.DeepCopy()
 	s.last.UID, s.last.ResourceVersion = uuid.NewUUID(), "1"
 	return s.last, nil
 }
 
 // Patch takes every patch for a release.
-func (s *stub) Patch(context.Context, string, types.PatchType, []byte, metav1.PatchOptions, ...string) (*coordinationv1.Lease, error) {
+func (s *stub) Patch(
+	context.Context, string, types.PatchType, []byte, metav1.PatchOptions, ...string,
+) (*coordinationv1.Lease, error) {
 	free := s.last.DeepCopy()
 	free.Spec.HolderIdentity, free.Spec.AcquireTime, free.Spec.RenewTime = nil, nil, nil
 	return free, nil
@@ -146,7 +150,8 @@ func manyReentries(ctx context.Context, _ *rig) error {
 	var locks [2]*leaselock.Lock
 	held := ctx
 	for i := range locks {
-		c, err := leaselock.NewForClientset(&stub{}, leaselock.WithTTL(time.Hour), leaselock.WithRenewBelow(time.Second))
+		c, err := leaselock.NewForClientset(&stub{}, leaselock.WithTTL(time.Hour),
+			leaselock.WithRenewBelow(time.Second))
 		if err == nil {
 			locks[i], err = c.NewLock(types.NamespacedName{Namespace: namespace, Name: fmt.Sprint("key-", i)})
 		}

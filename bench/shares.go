@@ -19,15 +19,17 @@ import (
 )
 
 func semaphore(limit int) lock {
-	return lock{fmt.Sprint("leaselock, limit ", limit), limit, joinWith(func(c *leaselock.Client, key types.NamespacedName) (*leaselock.Lock, error) {
-		return c.NewSemaphore(key, limit)
-	})}
+	return lock{fmt.Sprint("leaselock, limit ", limit), limit,
+		joinWith(func(c *leaselock.Client, key types.NamespacedName) (*leaselock.Lock, error) {
+			return c.NewSemaphore(key, limit)
+		})}
 }
 
 var (
-	readLock = lock{"leaselock, read lock", 64, joinWith(func(c *leaselock.Client, key types.NamespacedName) (*leaselock.Lock, error) {
-		return c.NewReadLock(key)
-	})}
+	readLock = lock{"leaselock, read lock", 64,
+		joinWith(func(c *leaselock.Client, key types.NamespacedName) (*leaselock.Lock, error) {
+			return c.NewReadLock(key)
+		})}
 	etcdReadLock = lock{"etcd RWMutex recipe, read", 64, joinEtcdReader}
 )
 
@@ -70,7 +72,8 @@ func permits(ctx context.Context, r *rig) error {
 	medians, err := r.loops(ctx, []lock{l}, hold)
 	if err == nil {
 		res := medians[l.name]
-		atLeast("percent of the time that permits are busy", 100*float64(res.acquisitions)*hold.Seconds()/limit/res.took.Seconds(), 85)
+		atLeast("percent of the time that permits are busy",
+			100*float64(res.acquisitions)*hold.Seconds()/limit/res.took.Seconds(), 85)
 	}
 	return err
 }
@@ -220,7 +223,8 @@ func withData(ctx context.Context, r *rig) error {
 		var renewals []result
 		for i := range 2 * 64 {
 			requests, start := r.tap.Count(), time.Now()
-			_, err := c.Claim(ctx, key, fmt.Sprint("node-", i%64), leaselock.WithLimit(64), leaselock.WithTTL(time.Hour),
+			_, err := c.Claim(ctx, key, fmt.Sprint("node-", i%64), leaselock.WithLimit(64),
+				leaselock.WithTTL(time.Hour),
 				leaselock.WithData(map[string]string{"k": strings.Repeat("x", size)}))
 			if err != nil {
 				return err

@@ -46,7 +46,9 @@ type result struct {
 }
 
 // play runs body for all contenders at once.
-func (r *rig) play(l lock, all []contender, hold time.Duration, body func(i int, c contender, section func()) error) (result, error) {
+func (r *rig) play(
+	l lock, all []contender, hold time.Duration, body func(i int, c contender, section func()) error,
+) (result, error) {
 	f := referee{hold: hold, limit: l.limit}
 	var group errgroup.Group
 	requests, watches, start := r.tap.Count(), r.tap.Count("watch"), time.Now()
@@ -57,7 +59,8 @@ func (r *rig) play(l lock, all []contender, hold time.Duration, body func(i int,
 	if f.overlaps.Load() > 0 {
 		err = errors.Join(err, errors.New("too many holders at once"))
 	}
-	return result{took: time.Since(start), requests: r.tap.Count() - requests, watches: r.tap.Count("watch") - watches}, err
+	return result{took: time.Since(start), requests: r.tap.Count() - requests, watches: r.tap.Count("watch") - watches},
+		err
 }
 
 // once has every contender enter once.
@@ -145,7 +148,8 @@ func (r *rig) alone(ctx context.Context, locks []lock) (map[string]result, error
 	for _, l := range locks {
 		res := median(results[l.name])
 		medians[l.name] = res
-		row(l.name, fmt.Sprintf("%.2f ms, %.2fx the floor, %d API requests", millis(res.took), res.took.Seconds()/base, res.requests))
+		row(l.name, fmt.Sprintf("%.2f ms, %.2fx the floor, %d API requests",
+			millis(res.took), res.took.Seconds()/base, res.requests))
 	}
 	return medians, nil
 }
@@ -165,7 +169,8 @@ func ratio(a, b time.Duration) float64 { return a.Seconds() / b.Seconds() }
 func burst(ctx context.Context, r *rig) error {
 	medians, err := r.arrive(ctx, r.locks(), 16, 15, holdTime)
 	if err == nil && r.peers {
-		atLeast("times sooner than customary leaderelection", ratio(medians[customary.name].took, medians[ours.name].took), 20)
+		atLeast("times sooner than customary leaderelection",
+			ratio(medians[customary.name].took, medians[ours.name].took), 20)
 	}
 	return err
 }

@@ -65,15 +65,21 @@ func waitlist(ctx context.Context, r *rig) error {
 		return err
 	}
 	until := func(done func() bool) error {
-		return wait.PollUntilContextCancel(ctx, 50*time.Millisecond, true, func(context.Context) (bool, error) { return done(), nil })
+		return wait.PollUntilContextCancel(ctx, 50*time.Millisecond, true, func(context.Context) (bool, error) {
+			return done(), nil
+		})
 	}
 
 	watches := r.tap.Count("watch")
 	heapBefore, stacksBefore := liveBytes()
 	for i := range requests {
-		queue.Add(reconcile.Request{NamespacedName: types.NamespacedName{Namespace: fmt.Sprint(i % keyCount), Name: fmt.Sprint("pod-", i)}})
+		queue.Add(reconcile.Request{
+			NamespacedName: types.NamespacedName{Namespace: fmt.Sprint(i % keyCount), Name: fmt.Sprint("pod-", i)},
+		})
 	}
-	if err := until(func() bool { return asked.Load() >= requests && r.tap.Count("watch")-watches >= keyCount }); err != nil {
+	if err := until(func() bool {
+		return asked.Load() >= requests && r.tap.Count("watch")-watches >= keyCount
+	}); err != nil {
 		return err
 	}
 	heap, stacks := liveBytes()
@@ -87,14 +93,17 @@ func waitlist(ctx context.Context, r *rig) error {
 	if err := until(func() bool { return served.Load() == requests }); err != nil {
 		return fmt.Errorf("%d were served: %w", served.Load(), err)
 	}
-	row(ours.name, fmt.Sprintf("all served in %.0f s, on %.1f requests each", time.Since(start).Seconds(), per(r.tap.Count()-before, requests)))
+	row(ours.name, fmt.Sprintf("all served in %.0f s, on %.1f requests each",
+		time.Since(start).Seconds(), per(r.tap.Count()-before, requests)))
 	atMost("watches for each key", per(r.tap.Count("watch")-watches, keyCount), 1)
 	atMost("KiB for each waiting request", (heap+stacks-heapBefore-stacksBefore)/requests/1024, 2.2)
 	return nil
 }
 
 // startController runs a real controller until ctx ends, and returns its work queue.
-func startController(ctx context.Context, waits *leaselock.Waitlist, r reconcile.Reconciler, workers int) (workQueue, error) {
+func startController(
+	ctx context.Context, waits *leaselock.Waitlist, r reconcile.Reconciler, workers int,
+) (workQueue, error) {
 	c, err := controller.NewUnmanaged("bench", controller.Options{
 		MaxConcurrentReconciles: workers, Logger: logr.Discard(), Reconciler: r, SkipNameValidation: ptr.To(true),
 	})

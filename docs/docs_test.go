@@ -49,7 +49,8 @@ func TestGoBlocksCompile(t *testing.T) {
 	must(t, err)
 	must(t, os.WriteFile(source, []byte(program), 0o600))
 	must(t, os.WriteFile(overlay, replacements, 0o600))
-	if out, err := exec.CommandContext(t.Context(), "go", "build", "-overlay", overlay, ".").CombinedOutput(); err != nil {
+	if out, err := exec.CommandContext(t.Context(), "go", "build", "-overlay", overlay, ".").
+		CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}
 }

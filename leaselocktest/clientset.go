@@ -65,7 +65,9 @@ func (s clientset) Get(_ context.Context, name string, _ metav1.GetOptions) (*co
 	return s.cluster.store.Get(s.key(name), 0)
 }
 
-func (s clientset) Create(_ context.Context, lease *coordinationv1.Lease, opts metav1.CreateOptions) (*coordinationv1.Lease, error) {
+func (s clientset) Create(
+	_ context.Context, lease *coordinationv1.Lease, opts metav1.CreateOptions,
+) (*coordinationv1.Lease, error) {
 	if err := s.failure(); err != nil {
 		return nil, err
 	}
@@ -78,7 +80,9 @@ func (s clientset) Patch(
 	if err := s.failure(); err != nil {
 		return nil, err
 	}
-	return s.cluster.store.Patch(s.key(name), body, memstore.Options{Manager: opts.FieldManager, DryRun: len(opts.DryRun) > 0})
+	return s.cluster.store.Patch(s.key(name), body, memstore.Options{
+		Manager: opts.FieldManager, DryRun: len(opts.DryRun) > 0,
+	})
 }
 
 func (s clientset) Delete(_ context.Context, name string, opts metav1.DeleteOptions) error {

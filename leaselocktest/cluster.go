@@ -68,7 +68,9 @@ func New(t testing.TB) *Cluster {
 		c.Fail(errTestOver) // Nothing may go on waiting or renewing.
 		for _, h := range c.held() {
 			if h.Taken() {
-				t.Errorf("leaselocktest: the Lock on %v was not released: call Release once for each Acquire, or use Do", h.key)
+				t.Errorf(
+					"leaselocktest: the Lock on %v was not released: call Release once for each Acquire, or use Do",
+					h.key)
 			}
 			h.Break()
 		}
@@ -90,7 +92,8 @@ func (c *Cluster) Client(opts ...leaselock.Option) *leaselock.Client {
 func (c *Cluster) connect(set clientset, identity string, opts []leaselock.Option) *leaselock.Client {
 	c.t.Helper()
 	client, err := leaselock.NewForClientset(set, append([]leaselock.Option{
-		leaselock.WithIdentity(identity), leaselock.WithNamespace(metav1.NamespaceDefault), leaselock.WithLogger(logr.Discard()),
+		leaselock.WithIdentity(identity), leaselock.WithNamespace(metav1.NamespaceDefault),
+		leaselock.WithLogger(logr.Discard()),
 	}, opts...)...)
 	c.must(err)
 	return client
@@ -111,7 +114,8 @@ func (c *Cluster) Hold(key types.NamespacedName) (release func()) {
 	before, err := c.admin.Inspect(ctx, key)
 	c.must(err)
 	if before.Holder != "" && !before.Expired {
-		c.t.Fatalf("leaselocktest: Hold: %v is held by %q: release that first, or end it with Lose", before.Key, before.Holder)
+		c.t.Fatalf("leaselocktest: Hold: %v is held by %q: release that first, or end it with Lose",
+			before.Key, before.Holder)
 	}
 	c.must(c.lockForGood(ctx, before))
 	held, err := c.admin.Inspect(ctx, key)
@@ -179,7 +183,9 @@ func (c *Cluster) Fail(err error) (restore func()) {
 func (c *Cluster) held() []*tracked {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return slices.SortedFunc(maps.Keys(c.holds), func(a, b *tracked) int { return cmp.Compare(a.key.String(), b.key.String()) })
+	return slices.SortedFunc(maps.Keys(c.holds), func(a, b *tracked) int {
+		return cmp.Compare(a.key.String(), b.key.String())
+	})
 }
 
 // Held returns a context that looks held, for a mock [leaselock.Locker] to return. [leaselock.Token] gives

@@ -101,14 +101,15 @@ func TestTokensRiseEvenAfterADelete(t *testing.T) {
 	bothWays(t, func(t *testing.T, cluster *leaselocktest.Cluster) {
 		var last int64
 		for range 3 {
-			want(t, leaselock.Do(t.Context(), newLock(t, cluster.Client(), leaselock.WithDeleteOnRelease()), func(ctx context.Context) error {
-				token, _ := leaselock.Token(ctx)
-				if token <= last {
-					return fmt.Errorf("the token %d follows %d", token, last)
-				}
-				last = token
-				return nil
-			}), nil)
+			want(t, leaselock.Do(t.Context(), newLock(t, cluster.Client(), leaselock.WithDeleteOnRelease()),
+				func(ctx context.Context) error {
+					token, _ := leaselock.Token(ctx)
+					if token <= last {
+						return fmt.Errorf("the token %d follows %d", token, last)
+					}
+					last = token
+					return nil
+				}), nil)
 		}
 	})
 }
@@ -132,15 +133,19 @@ func (r *recorder) Fatal(args ...any)                 { r.Fatalf("%s", fmt.Sprin
 
 func TestMisuseFailsTheTestAndNamesTheFix(t *testing.T) {
 	for fix, misuse := range map[string]func(*testing.T, *leaselocktest.Cluster){
-		"default/pool was not released": func(t *testing.T, c *leaselocktest.Cluster) { _, _ = newLock(t, c.Client()).Acquire(t.Context()) },
+		"default/pool was not released": func(t *testing.T, c *leaselocktest.Cluster) {
+			_, _ = newLock(t, c.Client()).Acquire(t.Context())
+		},
 		"release that first": func(_ *testing.T, c *leaselocktest.Cluster) {
 			c.Hold(key)
 			c.Hold(key)
 		},
 		"inside the critical section": func(_ *testing.T, c *leaselocktest.Cluster) { c.Lose(key) },
-		"SafeName":                    func(_ *testing.T, c *leaselocktest.Cluster) { c.Hold(types.NamespacedName{Name: "A"}) },
-		"the error is nil":            func(_ *testing.T, c *leaselocktest.Cluster) { c.Fail(nil) },
-		"WithTTL":                     func(_ *testing.T, c *leaselocktest.Cluster) { c.Client(leaselock.WithTTL(0)) },
+		"SafeName": func(_ *testing.T, c *leaselocktest.Cluster) {
+			c.Hold(types.NamespacedName{Name: "A"})
+		},
+		"the error is nil": func(_ *testing.T, c *leaselocktest.Cluster) { c.Fail(nil) },
+		"WithTTL":          func(_ *testing.T, c *leaselocktest.Cluster) { c.Client(leaselock.WithTTL(0)) },
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			r := &recorder{}

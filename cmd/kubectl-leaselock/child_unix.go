@@ -15,7 +15,9 @@ import (
 )
 
 // endings are the signals that ask a command to end. They end a wait too.
-var endings = []os.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM, syscall.SIGALRM, syscall.SIGABRT}
+var endings = []os.Signal{
+	syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM, syscall.SIGALRM, syscall.SIGABRT,
+}
 
 // catchSignals has the signals that would end this process sent to caught, but for those that it was started
 // ignoring. Those stay ignored, and so the command ignores them too.
@@ -125,7 +127,9 @@ func (c *child) start(cmd command) (err error) {
 		attr.Foreground, attr.Ctty = true, c.terminal.fd
 		c.terminal.lent = true
 	}
-	c.pid, err = syscall.ForkExec(cmd.path, cmd.args, &syscall.ProcAttr{Env: cmd.env, Files: []uintptr{0, 1, 2}, Sys: attr})
+	c.pid, err = syscall.ForkExec(cmd.path, cmd.args, &syscall.ProcAttr{
+		Env: cmd.env, Files: []uintptr{0, 1, 2}, Sys: attr,
+	})
 	return err
 }
 

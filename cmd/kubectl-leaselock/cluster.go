@@ -136,7 +136,9 @@ func (in *invocation) inspect(ctx context.Context, name string) (leaselock.Statu
 }
 
 // completeLease offers the names of the namespace's Leases, for a command's first argument.
-func (in *invocation) completeLease(cmd *cobra.Command, args []string, start string) ([]string, cobra.ShellCompDirective) {
+func (in *invocation) completeLease(
+	cmd *cobra.Command, args []string, start string,
+) ([]string, cobra.ShellCompDirective) {
 	if len(args) > 0 || in.connect(cmd.Context()) != nil {
 		return nil, cobra.ShellCompDirectiveDefault
 	}

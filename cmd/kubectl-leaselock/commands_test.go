@@ -27,7 +27,8 @@ import (
 
 func TestClaimAndUnclaim(t *testing.T) {
 	c := newCluster(t)
-	c.expect(0, "claim deploys --holder freeze --no-expiry --reason incident --data ticket=a=1 --data by=yes", `claimed by "freeze"`)
+	c.expect(0, "claim deploys --holder freeze --no-expiry --reason incident --data ticket=a=1 --data by=yes",
+		`claimed by "freeze"`)
 	c.expect(0, "claim deploys --holder freeze --no-expiry -o name", `^lease.coordination.k8s.io/deploys\n$`)
 	c.expect(124, "claim deploys --holder other --ttl 1h", `held by "freeze" \(incident\)`)
 	c.expect(124, "run --timeout 0 deploys -- true", `held by "freeze" \(incident\)`)
@@ -59,7 +60,8 @@ func TestDataAndObjectsAreShownAsText(t *testing.T) {
 			out, err = yaml.YAMLToJSON(out)
 		}
 		c.must(cmp.Or(err, json.Unmarshal(out, &got)))
-		if len(got.Items) != 1 || len(got.Items[0].Holds) != 1 || got.Items[0].Holds[0].Data[text] != text || got.Items[0].Holds[0].Object.UID != "u0" {
+		if len(got.Items) != 1 || len(got.Items[0].Holds) != 1 || got.Items[0].Holds[0].Data[text] != text ||
+			got.Items[0].Holds[0].Object.UID != "u0" {
 			t.Fatalf("the %s is %+v", format, got)
 		}
 	}
@@ -97,9 +99,11 @@ func TestReleaseRecordsAnEventWhereItMay(t *testing.T) {
 // token returns the token of a service account that has the rights for a Lock, and no others.
 func (c *cluster) token() string {
 	accounts := c.plane.Clientset().CoreV1().ServiceAccounts(c.namespace)
-	_, err := accounts.Create(c.Context(), &corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Name: "job"}}, metav1.CreateOptions{})
+	_, err := accounts.Create(c.Context(), &corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Name: "job"}},
+		metav1.CreateOptions{})
 	c.must(err)
-	c.plane.NamedUser(c, "system:serviceaccount:"+c.namespace+":job", c.namespace, testenv.LeaseRule("get", "create", "patch", "watch"))
+	c.plane.NamedUser(c, "system:serviceaccount:"+c.namespace+":job", c.namespace,
+		testenv.LeaseRule("get", "create", "patch", "watch"))
 	token, err := accounts.CreateToken(c.Context(), "job", &authenticationv1.TokenRequest{}, metav1.CreateOptions{})
 	c.must(err)
 	return token.Status.Token
@@ -120,7 +124,8 @@ func TestWithOnlyAServiceAccountsToken(t *testing.T) {
 	c := newCluster(t)
 	ca := filepath.Join(t.TempDir(), "ca.crt")
 	c.must(os.WriteFile(ca, c.plane.Config().CAData, 0o600))
-	flags := fmt.Sprint("-s ", c.plane.Config().Host, " --certificate-authority ", ca, " --token ", c.token(), " -n ", c.namespace)
+	flags := fmt.Sprint("-s ", c.plane.Config().Host, " --certificate-authority ",
+		ca, " --token ", c.token(), " -n ", c.namespace)
 	c.kubeconfig = ""
 	c.expect(0, flags+" --request-timeout 20s run pool -- echo done", "^done\n$")
 	c.expect(1, flags+" list", `needs the verb "list"`)

@@ -18,7 +18,8 @@ func TestThroughKubectl(t *testing.T) {
 	self, err := os.Executable()
 	c.must(err)
 	c.must(os.Symlink(self, filepath.Join(bin, "kubectl-leaselock")))
-	cmd := c.command(kubectl, "leaselock", "run", "pool", "--reason", "nightly", "--", kubectl, "leaselock", "describe", "pool")
+	cmd := c.command(kubectl, "leaselock", "run", "pool", "--reason", "nightly", "--", kubectl, "leaselock",
+		"describe", "pool")
 	cmd.Env = append(cmd.Env, "PATH="+bin)
 	out, _ := cmd.CombinedOutput()
 	c.check(cmd, string(out), 0, `Reason: +nightly`)
@@ -32,7 +33,8 @@ func TestThroughKubectl(t *testing.T) {
 
 func TestALoginMayTakeLongerThanARequest(t *testing.T) {
 	c := newCluster(t)
-	credential := `{"apiVersion":"client.authentication.k8s.io/v1","kind":"ExecCredential","status":{"token":"` + c.token() + `"}}`
+	credential := `{"apiVersion":"client.authentication.k8s.io/v1","kind":"ExecCredential","status":{"token":"` +
+		c.token() + `"}}`
 	c.logInWith("sleep 15; echo '" + credential + "'")
 	c.expect(0, "run pool -- echo done", "^done\n$")
 }

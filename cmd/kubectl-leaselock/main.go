@@ -84,7 +84,8 @@ func (in *invocation) commands() *cobra.Command {
 	}
 	root.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return usageError("%w: see --help", err) })
 	in.bindFlags(root)
-	root.AddCommand(in.list(), in.describe(), in.run(), in.claim(), in.unclaim(), in.release(), in.prune(), in.version())
+	root.AddCommand(in.list(), in.describe(), in.run(), in.claim(), in.unclaim(), in.release(), in.prune(),
+		in.version())
 	for _, cmd := range root.Commands() {
 		root.Example += "  " + root.DisplayName() + " " + cmd.Use + "\n"
 	}

@@ -41,7 +41,8 @@ func outerHolds() (holds []outerHold) {
 func outerHoldOn(seen leaselock.Status) (outerHold, bool) {
 	for _, outer := range outerHolds() {
 		for _, s := range holdsOf(seen) {
-			if outer.Key == s.Key.String() && outer.Holder == s.Holder && outer.Acquired.Equal(s.Acquired) && !s.Expired {
+			if outer.Key == s.Key.String() && outer.Holder == s.Holder && outer.Acquired.Equal(s.Acquired) &&
+				!s.Expired {
 				return outer, true
 			}
 		}

@@ -70,7 +70,10 @@ func holdOf(s leaselock.Status) hold {
 }
 
 func leaseOf(s leaselock.Status) lease {
-	l := lease{Namespace: s.Key.Namespace, Name: s.Key.Name, Labels: s.Labels, Holds: []hold{}, Waiters: append([]string{}, s.Waiters...)}
+	l := lease{
+		Namespace: s.Key.Namespace, Name: s.Key.Name, Labels: s.Labels, Holds: []hold{},
+		Waiters: append([]string{}, s.Waiters...),
+	}
 	for _, held := range holdsOf(s) {
 		l.Holds = append(l.Holds, holdOf(held))
 	}
@@ -99,7 +102,8 @@ func (h hold) expiry() string {
 func (h hold) rows() [][]string {
 	rows := [][]string{{"Holder:", h.Holder}}
 	for _, row := range [][]string{
-		{"  Slot/limit:", h.slot()}, {"  Reason:", h.Reason}, {"  Acquired:", ago(h.Acquired)}, {"  Renewed:", ago(h.Renewed)}, {"  Expires:", h.expiry()},
+		{"  Slot/limit:", h.slot()}, {"  Reason:", h.Reason}, {"  Acquired:", ago(h.Acquired)},
+		{"  Renewed:", ago(h.Renewed)}, {"  Expires:", h.expiry()},
 	} {
 		if row[1] != "" {
 			rows = append(rows, row)

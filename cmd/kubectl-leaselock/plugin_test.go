@@ -61,7 +61,8 @@ func newCluster(t *testing.T) *cluster {
 	c.namespace = c.plane.Namespace(t)
 	c.reach(c.plane.Config().Host)
 	var err error
-	c.locks, err = leaselock.NewForConfig(c.plane.Config(), leaselock.WithNamespace(c.namespace), leaselock.WithIdentity("node"))
+	c.locks, err = leaselock.NewForConfig(c.plane.Config(), leaselock.WithNamespace(c.namespace),
+		leaselock.WithIdentity("node"))
 	c.must(err)
 	return c
 }
@@ -84,7 +85,8 @@ func (c *cluster) must(err error) {
 
 func (c *cluster) claim(name, holder string, opts ...leaselock.Option) {
 	c.Helper()
-	_, err := c.locks.Claim(c.Context(), types.NamespacedName{Name: name}, holder, append(opts, leaselock.WithTTL(time.Hour))...)
+	_, err := c.locks.Claim(c.Context(), types.NamespacedName{Name: name}, holder,
+		append(opts, leaselock.WithTTL(time.Hour))...)
 	c.must(err)
 }
 
@@ -117,7 +119,8 @@ func (c *cluster) check(cmd *exec.Cmd, out string, code int, patterns ...string)
 	c.Helper()
 	for _, pattern := range append(patterns, "") {
 		if cmd.ProcessState.ExitCode() != code || !regexp.MustCompile(pattern).MatchString(out) {
-			c.Fatalf("%v ended with %v, and printed\n%s\nwant the code %d and %q", cmd.Args[1:], cmd.ProcessState, out, code, pattern)
+			c.Fatalf("%v ended with %v, and printed\n%s\nwant the code %d and %q",
+				cmd.Args[1:], cmd.ProcessState, out, code, pattern)
 		}
 	}
 	if strings.ContainsFunc(out, func(r rune) bool { return r != '\n' && !unicode.IsGraphic(r) }) {
@@ -172,7 +175,8 @@ const hostile = "a\x1b[2J\u009b\u202e\t\n\x7fb"
 func TestListAndDescribe(t *testing.T) {
 	c := newCluster(t)
 	c.expect(0, "list", "no Leases")
-	c.claim("pool", hostile, leaselock.WithReason(hostile), leaselock.WithLabels(map[string]string{"team": c.namespace}))
+	c.claim("pool", hostile, leaselock.WithReason(hostile),
+		leaselock.WithLabels(map[string]string{"team": c.namespace}))
 	c.claim("reboot", "n0", leaselock.WithLimit(2), leaselock.WithReason("kernel"))
 	c.claim("reboot", "n1", leaselock.WithLimit(2))
 	c.expect(0, "run free -- true")
@@ -181,9 +185,11 @@ func TestListAndDescribe(t *testing.T) {
 	go func() { _ = leaselock.Do(c.Context(), l, func(context.Context) error { return nil }) }()
 	testenv.Eventually(t, "a waiter", func() bool { return len(c.inspect("reboot").Waiters) == 1 })
 
-	c.expect(0, "list", `^NAME +HOLDER`, `free +<none>`, `pool +a\\x1b\[2J`, `reboot +n0 +0/2 +\d+s +in \d+m +1 +kernel`, `reboot +n1 +1/2`)
+	c.expect(0, "list", `^NAME +HOLDER`, `free +<none>`, `pool +a\\x1b\[2J`,
+		`reboot +n0 +0/2 +\d+s +in \d+m +1 +kernel`, `reboot +n1 +1/2`)
 	c.expect(0, "list -A -n default -l team="+c.namespace, `^NAMESPACE.*\n`+c.namespace+` +pool.*\n$`)
-	c.expect(0, "describe reboot", `shared by 2, of at most 2`, `Holder: +n0\n +Slot/limit: +0/2\n +Reason: +kernel`, `Waiter 1: +node`)
+	c.expect(0, "describe reboot", `shared by 2, of at most 2`, `Holder: +n0\n +Slot/limit: +0/2\n +Reason: +kernel`,
+		`Waiter 1: +node`)
 	c.expect(0, "describe pool", "held exclusively")
 	c.expect(0, "describe free", "free")
 	c.expect(1, "--context elsewhere describe free", `no Lease "free" in the namespace "default"`)
@@ -277,14 +283,16 @@ func TestPrune(t *testing.T) {
 
 func TestRunHoldsTheLockUntilTheCommandHasEnded(t *testing.T) {
 	c := newCluster(t)
-	first := c.start("run --reason backup pool -- sh -c", `echo "token $LEASELOCK_TOKEN slot ${LEASELOCK_SLOT-none}."; read -r _; exit 7`)
+	first := c.start("run --reason backup pool -- sh -c",
+		`echo "token $LEASELOCK_TOKEN slot ${LEASELOCK_SLOT-none}."; read -r _; exit 7`)
 	if line := first.until(".\n"); !regexp.MustCompile(`^token \d+ slot none`).MatchString(line) {
 		t.Fatalf("the command printed %q", line)
 	}
 	c.expect(124, "run --timeout 0 pool -- true", "gave up waiting")
 	c.expect(124, "run --timeout 2s --read pool -- true", "gave up waiting")
 
-	interrupted, second := c.start("run pool -- true"), c.start("run --limit 2 pool -- sh -c", `echo "slot $LEASELOCK_SLOT"`)
+	interrupted, second := c.start("run pool -- true"), c.start("run --limit 2 pool -- sh -c",
+		`echo "slot $LEASELOCK_SLOT"`)
 	interrupted.until("(backup)\n")
 	second.until("(backup)\n")
 	c.must(interrupted.cmd.Process.Signal(syscall.SIGINT))
@@ -297,7 +305,8 @@ func TestRunHoldsTheLockUntilTheCommandHasEnded(t *testing.T) {
 
 func TestRunPassesOnSignals(t *testing.T) {
 	c := newCluster(t)
-	r := c.start("run pool -- sh -c", `trap 'echo stopping; read -r _; exit 3' TERM; echo ready; while :; do sleep 0.1; done`)
+	r := c.start("run pool -- sh -c",
+		`trap 'echo stopping; read -r _; exit 3' TERM; echo ready; while :; do sleep 0.1; done`)
 	r.until("ready\n")
 	c.must(r.cmd.Process.Signal(syscall.SIGTERM))
 	r.until("stopping\n")
@@ -320,7 +329,8 @@ func TestRunKillsTheGroupBeforeTheLeaseCanExpire(t *testing.T) {
 	c := newCluster(t)
 	proxy := testenv.StartProxy(t, c.plane.Env.ControlPlane.APIServer.HostPort())
 	c.reach("https://" + proxy.Address)
-	r := c.start("run --ttl 9s pool -- sh -c", `(trap '' TERM; exec sleep 600) & echo $!; trap 'echo told' TERM; while :; do sleep 0.1; done`)
+	r := c.start("run --ttl 9s pool -- sh -c",
+		`(trap '' TERM; exec sleep 600) & echo $!; trap 'echo told' TERM; while :; do sleep 0.1; done`)
 	child, err := strconv.Atoi(strings.TrimSpace(r.until("\n")))
 	c.must(err)
 	proxy.Gate.Lock()

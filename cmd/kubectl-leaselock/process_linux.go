@@ -47,7 +47,8 @@ func stopSelf(sig syscall.Signal) {
 	const sigsetSize = 8
 	var byDefault [8]uint64
 	//nolint:gosec // The kernel only reads it.
-	_, _, errno := syscall.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(sig), uintptr(unsafe.Pointer(&byDefault)), 0, sigsetSize, 0, 0)
+	_, _, errno := syscall.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(sig), uintptr(unsafe.Pointer(&byDefault)), 0,
+		sigsetSize, 0, 0)
 	if errno != 0 {
 		sig = syscall.SIGSTOP
 	}

@@ -130,11 +130,13 @@ const (
 
 var sameWithAndWithout = map[string]func(s *shell){
 	"streams are files": func(s *shell) {
-		s.press("echo rows >in; $RUN sh -c 'cat; echo oops >&2; exit 7' <in >out 2>err; echo \"$? $(cat out) $(cat err).\"\n")
+		s.press(
+			"echo rows >in; $RUN sh -c 'cat; echo oops >&2; exit 7' <in >out 2>err; echo \"$? $(cat out) $(cat err).\"\n")
 		s.see("7 rows oops.")
 	},
 	"streams are the terminal": func(s *shell) {
-		s.press(`$RUN sh -c 'test -t 0 -a -t 1 -a -t 2 && set -- $(cat /proc/$$/stat) && test $5 = $8 && echo front; read -r a; exit $a'` + "\n")
+		s.press(
+			`$RUN sh -c 'test -t 0 -a -t 1 -a -t 2 && set -- $(cat /proc/$$/stat) && test $5 = $8 && echo front; read -r a; exit $a'` + "\n")
 		s.see("front")
 		s.press("5\n")
 		s.ended(5)
@@ -147,7 +149,8 @@ var sameWithAndWithout = map[string]func(s *shell){
 		s.ended(0)
 	},
 	"output is a pipe to a pager": func(s *shell) {
-		s.press("$RUN " + asksTerminal + ` </dev/null | { read -r line; echo "paging $line"; read -r key </dev/tty; echo "key $key."; }` + "\n")
+		s.press("$RUN " + asksTerminal +
+			` </dev/null | { read -r line; echo "paging $line"; read -r key </dev/tty; echo "key $key."; }` + "\n")
 		s.see("asking")
 		s.press("secret\n")
 		s.see("paging got secret")
@@ -171,7 +174,8 @@ var sameWithAndWithout = map[string]func(s *shell){
 		s.ended(130)
 	},
 	"Ctrl-C comes once": func(s *shell) {
-		s.press(`cat /dev/null | $RUN bash -c 'trap "n=\$((n+1))" INT; echo ready; until ((n)); do sleep .05; done; sleep .5; exit $n'` + "\n")
+		s.press(
+			`cat /dev/null | $RUN bash -c 'trap "n=\$((n+1))" INT; echo ready; until ((n)); do sleep .05; done; sleep .5; exit $n'` + "\n")
 		s.see("ready")
 		s.press(ctrlC)
 		s.ended(1)
@@ -185,7 +189,8 @@ var sameWithAndWithout = map[string]func(s *shell){
 	"Ctrl-C stops a script": func(s *shell) {
 		for _, script := range []string{"bash", "sh"} {
 			for _, asks := range []string{"", "stty -echo; "} {
-				s.press(`echo '$RUN sh -c "` + asks + `echo ready; exec sleep 600"; touch next' >script; ` + script + " script\n")
+				s.press(`echo '$RUN sh -c "` + asks + `echo ready; exec sleep 600"; touch next' >script; ` + script +
+					" script\n")
 				s.see("ready")
 				s.press(ctrlC)
 				s.ended(130)
@@ -241,7 +246,9 @@ var sameWithAndWithout = map[string]func(s *shell){
 		testenv.Eventually(s, "it to finish", func() bool { return s.exists("done") })
 	},
 	"each signal": func(s *shell) {
-		for _, sig := range []syscall.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGALRM} {
+		for _, sig := range []syscall.Signal{
+			syscall.SIGHUP, syscall.SIGINT, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGALRM,
+		} {
 			s.press("$RUN " + jobLine + " &\n")
 			s.ready()
 			s.press(fmt.Sprintf("kill -%d $!; wait $!\n", sig))
@@ -285,7 +292,8 @@ func TestACommandBehavesTheSameWithRunAsWithout(t *testing.T) {
 
 func TestTheLockIsHeldUntilTheWholeGroupHasGone(t *testing.T) {
 	s := newCluster(t).shell(underLock(""))
-	s.press(`echo 'trap "echo flushing; until test -e go; do sleep .05; done; exit" TERM; echo ready; while :; do sleep .05; done' >child` + "\n")
+	s.press(
+		`echo 'trap "echo flushing; until test -e go; do sleep .05; done; exit" TERM; echo ready; while :; do sleep .05; done' >child` + "\n")
 	s.press("$RUN sh -c 'sh child; true' &\n")
 	s.see("ready")
 	s.press("kill $!\n")
@@ -363,5 +371,7 @@ func TestAMessageToAClosedPipeDoesNotEndRun(t *testing.T) {
 	testenv.Eventually(t, "it to wait", func() bool { return len(s.inspect("pool").Waiters) == 1 })
 	time.Sleep(time.Second) // It says whom it waits for.
 	s.must(s.locks.Unclaim(t.Context(), types.NamespacedName{Name: "pool"}, "other"))
-	testenv.Eventually(t, "it to run and release", func() bool { return s.exists("ran") && s.inspect("pool").Holder == "" })
+	testenv.Eventually(t, "it to run and release", func() bool {
+		return s.exists("ran") && s.inspect("pool").Holder == ""
+	})
 }

@@ -23,7 +23,8 @@ import (
 type selectorFlag string
 
 func bindSelector(cmd *cobra.Command) *selectorFlag {
-	return (*selectorFlag)(cmd.Flags().StringP("selector", "l", "", "only Leases with these labels, such as `key=value`"))
+	return (*selectorFlag)(cmd.Flags().StringP("selector", "l", "",
+		"only Leases with these labels, such as `key=value`"))
 }
 
 func (f *selectorFlag) parse() (labels.Selector, error) {
@@ -100,7 +101,9 @@ func heldBy(holder string, leases []lease) []lease {
 // namespacesInUse finds them through the Leases themselves, and so needs no right to list namespaces.
 func (in *invocation) namespacesInUse(ctx context.Context, selector labels.Selector) ([]string, error) {
 	asked, _ := selector.Requirements()
-	opts := metav1.ListOptions{LabelSelector: labels.SelectorFromValidatedSet(record.ManagedBy()).Add(asked...).String()}
+	opts := metav1.ListOptions{
+		LabelSelector: labels.SelectorFromValidatedSet(record.ManagedBy()).Add(asked...).String(),
+	}
 	pages := pager.New(func(ctx context.Context, opts metav1.ListOptions) (runtime.Object, error) {
 		return in.clientset.CoordinationV1().Leases(metav1.NamespaceAll).List(ctx, opts)
 	})
@@ -120,7 +123,9 @@ func printList(leases []lease, withNamespace bool) error {
 			rows = append(rows, []string{l.Namespace, l.Name, "<none>", "", "", "", waiters, ""})
 		}
 		for _, h := range l.Holds {
-			rows = append(rows, []string{l.Namespace, l.Name, h.Holder, h.slot(), since(h.Acquired), h.expiry(), waiters, h.Reason})
+			rows = append(rows, []string{
+				l.Namespace, l.Name, h.Holder, h.slot(), since(h.Acquired), h.expiry(), waiters, h.Reason,
+			})
 		}
 	}
 	if !withNamespace {
@@ -159,7 +164,9 @@ func printDescription(seen leaselock.Status) error {
 	} else if seen.Holder != "" {
 		state = "held exclusively"
 	}
-	rows := [][]string{{"Name:", l.Name}, {"Namespace:", l.Namespace}, {"Labels:", labels.FormatLabels(l.Labels)}, {"State:", state}}
+	rows := [][]string{
+		{"Name:", l.Name}, {"Namespace:", l.Namespace}, {"Labels:", labels.FormatLabels(l.Labels)}, {"State:", state},
+	}
 	if name := registeredName(seen); name != "" {
 		rows[len(rows)-1][1] = fmt.Sprintf("the registered name %q", name)
 	}

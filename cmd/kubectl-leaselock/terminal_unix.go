@@ -58,7 +58,8 @@ func (t *terminal) isOursAlone() bool {
 }
 
 func (t *terminal) giveTo(group int) {
-	signal.Ignore(syscall.SIGTTOU)                           // Otherwise a process in the background is stopped for this.
+	// Otherwise a process in the background is stopped for this.
+	signal.Ignore(syscall.SIGTTOU)
 	_ = unix.IoctlSetPointerInt(t.fd, unix.TIOCSPGRP, group) // The terminal may have gone.
 	if t.signals != nil {
 		t.catch(t.signals)

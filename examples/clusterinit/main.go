@@ -22,7 +22,9 @@ func named(name string) metav1.ObjectMeta { return metav1.ObjectMeta{Namespace: 
 func story(ctx context.Context, s demo.Stage) error {
 	leases, err := leaselock.NewForConfig(s.Config())
 	prod := &cluster{ObjectMeta: named("prod")}
-	for _, obj := range []*machine{prod, {ObjectMeta: named("m0")}, {ObjectMeta: named("m1")}, {ObjectMeta: named("m2")}} {
+	for _, obj := range []*machine{
+		prod, {ObjectMeta: named("m0")}, {ObjectMeta: named("m1")}, {ObjectMeta: named("m2")},
+	} {
 		err = errors.Join(err, s.Admin.Create(ctx, obj))
 	}
 	if err != nil {

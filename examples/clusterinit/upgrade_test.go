@@ -43,7 +43,8 @@ old m0 wins
 `, func(ctx context.Context, s demo.Stage) error {
 		leases, err := leaselock.NewForConfig(s.Config())
 		prod, old := &cluster{ObjectMeta: named("prod")}, configMapLock{s.Admin}
-		if err = errors.Join(err, s.Admin.Create(ctx, prod), s.Admin.Create(ctx, &machine{ObjectMeta: named("m1")})); err != nil {
+		if err = errors.Join(err, s.Admin.Create(ctx, prod),
+			s.Admin.Create(ctx, &machine{ObjectMeta: named("m1")})); err != nil {
 			return err
 		}
 		upgraded := bothLocks{former: old, claim: initLock{leases: leases, reader: s.Admin}}

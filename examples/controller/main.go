@@ -27,11 +27,15 @@ const requests = 20
 func main() { demo.Main(story) }
 
 func newPool(name string) *pool {
-	return &pool{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name}, Data: map[string]string{"cidr": "10.0.0.0/24"}}
+	return &pool{
+		ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name}, Data: map[string]string{"cidr": "10.0.0.0/24"},
+	}
 }
 
 func newAllocation(name, poolName string) *allocation {
-	return &allocation{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name, Labels: map[string]string{poolLabel: poolName}}}
+	return &allocation{
+		ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name, Labels: map[string]string{poolLabel: poolName}},
+	}
 }
 
 func story(ctx context.Context, s demo.Stage) error {
@@ -46,7 +50,8 @@ func story(ctx context.Context, s demo.Stage) error {
 	err := errors.Join(s.Admin.Create(ctx, &role), s.Admin.Create(ctx, binding),
 		s.Admin.Create(ctx, newPool("blue")), s.Admin.Create(ctx, newPool("green")))
 	for i := range requests {
-		err = errors.Join(err, s.Admin.Create(ctx, newAllocation(fmt.Sprint("pod-", i), []string{"blue", "green"}[i%2])))
+		err = errors.Join(err, s.Admin.Create(ctx,
+			newAllocation(fmt.Sprint("pod-", i), []string{"blue", "green"}[i%2])))
 	}
 	if err != nil {
 		return err

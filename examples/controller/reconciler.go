@@ -65,7 +65,8 @@ func (r reconciler) allocate(ctx context.Context, key types.NamespacedName, pool
 		return err
 	}
 	var all allocationList
-	if err := r.List(ctx, &all, client.InNamespace(key.Namespace), client.MatchingLabels{poolLabel: poolName}); err != nil {
+	if err := r.List(ctx, &all, client.InNamespace(key.Namespace),
+		client.MatchingLabels{poolLabel: poolName}); err != nil {
 		return err
 	}
 	var wanted *allocation

@@ -22,7 +22,8 @@ import (
 var blue = lockKey(namespace, "blue")
 
 func newObjects() client.WithWatch {
-	return fake.NewClientBuilder().WithObjects(newPool("blue"), newAllocation("a", "blue"), newAllocation("b", "blue")).Build()
+	return fake.NewClientBuilder().WithObjects(newPool("blue"), newAllocation("a", "blue"),
+		newAllocation("b", "blue")).Build()
 }
 
 func newReconciler(cluster *leaselocktest.Cluster, objects client.Client) reconciler {

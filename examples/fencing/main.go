@@ -51,7 +51,8 @@ func story(ctx context.Context, s demo.Stage) error {
 			s.Say("another process takes one:", demo.Outcome(takeOne(ctx, other, inv, func() {})))
 		}
 	})
-	s.Say(fmt.Sprintf("the paused process wakes: fenced %v, lock lost %v", errors.Is(err, errFenced), errors.Is(err, leaselock.ErrLost)))
+	s.Say(fmt.Sprintf("the paused process wakes: fenced %v, lock lost %v",
+		errors.Is(err, errFenced), errors.Is(err, leaselock.ErrLost)))
 	s.Say(fmt.Sprint(inv.stock, " are left"))
 	return nil
 }

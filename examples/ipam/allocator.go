@@ -49,7 +49,9 @@ func (a allocator) allocate(ctx context.Context, pod string) (address netip.Addr
 // reserve records an address. It takes the lock itself; called from allocate, that only counts up and renews.
 func (a allocator) reserve(ctx context.Context, pod string, address netip.Addr) error {
 	return leaselock.Do(ctx, a.lock, func(ctx context.Context) error {
-		record := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: pod, Labels: map[string]string{addressLabel: address.String()}}}
+		record := &corev1.ConfigMap{
+			ObjectMeta: metav1.ObjectMeta{Name: pod, Labels: map[string]string{addressLabel: address.String()}},
+		}
 		_, err := a.records.Create(ctx, record, metav1.CreateOptions{})
 		return err
 	})

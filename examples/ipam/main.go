@@ -33,14 +33,16 @@ type flags struct {
 func main() {
 	var f flags
 	set := flag.NewFlagSet("ipam", flag.ExitOnError)
-	set.StringVar(&f.kubeconfig, "kubeconfig", "", "use this `file`'s cluster, in a temporary namespace, and start no control plane")
+	set.StringVar(&f.kubeconfig, "kubeconfig", "",
+		"use this `file`'s cluster, in a temporary namespace, and start no control plane")
 	set.BoolVar(&f.noLock, "no-lock", false, "allocate without the lock, to see duplicates")
 	set.StringVar(&f.worker, "worker", "", "internal: run as the worker with this `name`")
 	set.StringVar(&f.namespace, "namespace", "", "internal: the worker's namespace")
 	_ = set.Parse(os.Args[1:]) // It exits on error.
 
 	log.SetLogger(logr.Discard()) // Without one, envtest complains if it first logs after a slow install.
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP,
+		syscall.SIGPIPE)
 	run := runDemo
 	if f.worker != "" {
 		run = runWorker
@@ -132,7 +134,9 @@ func cleanUp(ctx context.Context, clientset kubernetes.Interface, ns string) err
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
 	return errors.Join(
-		clientset.CoreV1().ConfigMaps(ns).DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{LabelSelector: addressLabel}),
+		clientset.CoreV1().ConfigMaps(ns).DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{
+			LabelSelector: addressLabel,
+		}),
 		clientset.CoordinationV1().Leases(ns).DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}),
 		clientset.CoreV1().Namespaces().Delete(ctx, ns, metav1.DeleteOptions{}),
 	)

@@ -41,7 +41,8 @@ func command(t *testing.T, args ...string) *exec.Cmd {
 		if syscall.Kill(-cmd.Process.Pid, 0) == nil {
 			t.Error("a worker is left")
 		}
-		if pids, _ := exec.Command("pgrep", "-f", regexp.QuoteMeta(tmp)).Output(); len(pids) > 0 { //nolint:noctx // The test's context has ended.
+		//nolint:noctx // The test's context has ended.
+		if pids, _ := exec.Command("pgrep", "-f", regexp.QuoteMeta(tmp)).Output(); len(pids) > 0 {
 			t.Errorf("servers are left: %s", pids)
 		}
 	})
@@ -73,7 +74,9 @@ func TestWithoutTheLockThereAreDuplicatesAndAClusterIsLeftClean(t *testing.T) {
 	if err != nil || len(records.Items) > 0 {
 		t.Fatalf("records are left: %v %v", records, err)
 	}
-	namespaces, err := core.Namespaces().List(t.Context(), metav1.ListOptions{FieldSelector: "status.phase=Terminating"})
+	namespaces, err := core.Namespaces().List(t.Context(), metav1.ListOptions{
+		FieldSelector: "status.phase=Terminating",
+	})
 	if err != nil || len(namespaces.Items) != 1 {
 		t.Fatalf("want one deleted namespace, got %v %v", namespaces, err)
 	}

@@ -46,7 +46,9 @@ func runWorker(ctx context.Context, f flags) error {
 				if err != nil {
 					return err
 				}
-				return json.NewEncoder(os.Stdout).Encode(report{Worker: f.worker, Pod: pod, Address: address.String(), Token: token})
+				return json.NewEncoder(os.Stdout).Encode(report{
+					Worker: f.worker, Pod: pod, Address: address.String(), Token: token,
+				})
 			})
 		}
 		if err := group.Wait(); err != nil {

@@ -21,7 +21,9 @@ func newOwner(name string) (*leaselock.LabelLease, error) {
 }
 
 func story(ctx context.Context, s demo.Stage) error {
-	bucket := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: "bucket", Labels: map[string]string{"team": "storage"}}}
+	bucket := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{
+		Namespace: "default", Name: "bucket", Labels: map[string]string{"team": "storage"},
+	}}
 	east, eastErr := newOwner("east")
 	west, westErr := newOwner("west")
 	store, storeErr := leaselock.ObjectLabels(s.Admin, bucket)

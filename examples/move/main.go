@@ -53,14 +53,21 @@ func move(ctx context.Context, c client.Client, locks *leaselock.Client, address
 
 func story(ctx context.Context, s demo.Stage) error {
 	pools := []*pool{
-		{ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: "blue"}, Data: map[string]string{"10.0.0.1": "", "10.0.0.2": "", "10.0.0.3": ""}},
-		{ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: "green"}, Data: map[string]string{"10.0.1.1": "", "10.0.1.2": "", "10.0.1.3": ""}},
+		{ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: "blue"}, Data: map[string]string{
+			"10.0.0.1": "", "10.0.0.2": "", "10.0.0.3": "",
+		}},
+		{ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: "green"}, Data: map[string]string{
+			"10.0.1.1": "", "10.0.1.2": "", "10.0.1.3": "",
+		}},
 	}
 	if err := errors.Join(s.Admin.Create(ctx, pools[0]), s.Admin.Create(ctx, pools[1])); err != nil {
 		return err
 	}
 	var group errgroup.Group
-	for _, m := range [][3]string{{"10.0.0.1", "blue", "green"}, {"10.0.0.2", "blue", "green"}, {"10.0.1.1", "green", "blue"}, {"10.0.1.2", "green", "blue"}} {
+	for _, m := range [][3]string{
+		{"10.0.0.1", "blue", "green"}, {"10.0.0.2", "blue", "green"}, {"10.0.1.1", "green", "blue"},
+		{"10.0.1.2", "green", "blue"},
+	} {
 		group.Go(func() error {
 			locks, err := leaselock.NewForConfig(s.Config()) // As another process would have.
 			if err != nil {

@@ -124,9 +124,15 @@ func (r reconciler) carryOn(ctx context.Context, node *corev1.Node) error {
 }
 
 // report sets the node's condition.
-func (r reconciler) report(ctx context.Context, node *corev1.Node, status corev1.ConditionStatus, message string) error {
+func (r reconciler) report(
+	ctx context.Context, node *corev1.Node, status corev1.ConditionStatus, message string,
+) error {
 	patch := client.StrategicMergeFrom(node.DeepCopy())
-	others := slices.DeleteFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool { return c.Type == condition })
-	node.Status.Conditions = slices.Concat(others, []corev1.NodeCondition{{Type: condition, Status: status, Message: message}})
+	others := slices.DeleteFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+		return c.Type == condition
+	})
+	node.Status.Conditions = slices.Concat(others, []corev1.NodeCondition{
+		{Type: condition, Status: status, Message: message},
+	})
 	return r.Status().Patch(ctx, node, patch)
 }

@@ -60,7 +60,9 @@ func (f fixture) node(name string) *corev1.Node {
 func (f fixture) expect(name, want string) {
 	f.Helper()
 	for range 2 {
-		_, err := f.reconciler().Reconcile(f.Context(), reconcile.Request{NamespacedName: types.NamespacedName{Name: name}})
+		_, err := f.reconciler().Reconcile(f.Context(), reconcile.Request{
+			NamespacedName: types.NamespacedName{Name: name},
+		})
 		if !errors.Is(err, leaselock.ErrHeld) {
 			f.must(err)
 		}
@@ -121,7 +123,8 @@ func TestADeletedNodesSlotsGoToTheFirstInLine(t *testing.T) {
 
 		f.must(f.nodes.Delete(ctx, newNode("a1")))
 		time.Sleep(10 * time.Second)
-		if a2, a3 := f.node("a2").Annotations[stateKey], f.node("a3").Annotations[stateKey]; a2 != rebooting || a3 != wanted {
+		if a2, a3 := f.node("a2").Annotations[stateKey], f.node("a3").Annotations[stateKey]; a2 != rebooting ||
+			a3 != wanted {
 			t.Errorf("a2 is %s and a3 is %s", a2, a3)
 		}
 		stop()

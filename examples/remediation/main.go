@@ -35,7 +35,8 @@ func runController(ctx context.Context, cfg *rest.Config) error {
 	if err != nil {
 		return err
 	}
-	if err := builder.ControllerManagedBy(mgr).For(&corev1.Node{}).Complete(remediator{mgr.GetClient(), leases}); err != nil {
+	if err := builder.ControllerManagedBy(mgr).For(&corev1.Node{}).
+		Complete(remediator{mgr.GetClient(), leases}); err != nil {
 		return err
 	}
 	return mgr.Start(ctx)

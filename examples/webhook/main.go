@@ -31,14 +31,18 @@ func installWebhook(env *envtest.Environment) {
 	env.WebhookInstallOptions.ValidatingWebhooks = []*admissionv1.ValidatingWebhookConfiguration{{
 		ObjectMeta: metav1.ObjectMeta{Name: "apps"},
 		Webhooks: []admissionv1.ValidatingWebhook{{
-			Name:                    "apps.example.com",
-			ClientConfig:            admissionv1.WebhookClientConfig{Service: &admissionv1.ServiceReference{Path: ptr.To(path[1:])}},
+			Name: "apps.example.com",
+			ClientConfig: admissionv1.WebhookClientConfig{
+				Service: &admissionv1.ServiceReference{Path: ptr.To(path[1:])},
+			},
 			SideEffects:             ptr.To(admissionv1.SideEffectClassNoneOnDryRun),
 			AdmissionReviewVersions: []string{"v1"},
 			ObjectSelector:          &metav1.LabelSelector{MatchLabels: appLabels},
 			Rules: []admissionv1.RuleWithOperations{{
 				Operations: []admissionv1.OperationType{admissionv1.Create, admissionv1.Update, admissionv1.Delete},
-				Rule:       admissionv1.Rule{APIGroups: []string{""}, APIVersions: []string{"v1"}, Resources: []string{"configmaps"}},
+				Rule: admissionv1.Rule{
+					APIGroups: []string{""}, APIVersions: []string{"v1"}, Resources: []string{"configmaps"},
+				},
 			}},
 		}},
 	}}
@@ -61,7 +65,9 @@ func story(ctx context.Context, s demo.Stage) (err error) {
 		return err
 	}
 	at := s.Env.WebhookInstallOptions
-	server := webhook.NewServer(webhook.Options{Host: at.LocalServingHost, Port: at.LocalServingPort, CertDir: at.LocalServingCertDir})
+	server := webhook.NewServer(webhook.Options{
+		Host: at.LocalServingHost, Port: at.LocalServingPort, CertDir: at.LocalServingCertDir,
+	})
 	server.Register(path, admission.WithValidator(s.Admin.Scheme(), validator{names}))
 	stop := demo.Serve(ctx, server.Start)
 	defer func() { err = errors.Join(err, stop()) }()

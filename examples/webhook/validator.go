@@ -26,7 +26,8 @@ func (v validator) ValidateCreate(ctx context.Context, a *app) (admission.Warnin
 }
 
 func (v validator) ValidateUpdate(ctx context.Context, old, a *app) (admission.Warnings, error) {
-	return nil, explain(a, v.names.Rename(ctx, a.Namespace, displayName(old), displayName(a), client.ObjectKeyFromObject(a)))
+	return nil, explain(a, v.names.Rename(ctx, a.Namespace, displayName(old), displayName(a),
+		client.ObjectKeyFromObject(a)))
 }
 
 func (v validator) ValidateDelete(ctx context.Context, a *app) (admission.Warnings, error) {

@@ -86,8 +86,10 @@ func TestATurnIsReplacedOnlyForOtherTermsOrANewToken(t *testing.T) {
 			turn.Used(c.used)
 			tenure, err := turn.Use(t.Context(), req)
 			must(t, err)
-			if (tenure.Token() > turn.Token()) != c.replaced || tenure.Hold().TTL != c.ttl || turn.Hold().TTL != 15*time.Second {
-				t.Errorf("%s: the token went from %d to %d, with a TTL of %v", name, turn.Token(), tenure.Token(), tenure.Hold().TTL)
+			if (tenure.Token() > turn.Token()) != c.replaced || tenure.Hold().TTL != c.ttl ||
+				turn.Hold().TTL != 15*time.Second {
+				t.Errorf("%s: the token went from %d to %d, with a TTL of %v",
+					name, turn.Token(), tenure.Token(), tenure.Hold().TTL)
 			}
 			must(t, tenure.Exit(t.Context()))
 		})

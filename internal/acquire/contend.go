@@ -143,7 +143,9 @@ func (c *contender) advance(ctx context.Context, policy txn.Policy) (granted boo
 }
 
 // run is one txn.Run. It returns errKeptOut if decide says to wait.
-func (c *contender) run(ctx context.Context, policy txn.Policy, decide func(txn.View, txn.Facts) (queue.Step, error)) error {
+func (c *contender) run(
+	ctx context.Context, policy txn.Policy, decide func(txn.View, txn.Facts) (queue.Step, error),
+) error {
 	policy.Linger, policy.OnFault = lingerTime, func(err error) { c.fault = err }
 	res, err := c.req.Lease.Run(ctx, policy, c.view, func(v txn.View, facts txn.Facts) (w *record.Write, err error) {
 		if own, holds := v.Find(c.hold); holds && !v.Terminating {

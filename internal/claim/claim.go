@@ -115,7 +115,8 @@ func (c *claimer) decide(ctx context.Context, v txn.View) (*record.Write, error)
 	case mine && v.UntilLapsed(own) > 0:
 		return c.renew(v, own)
 	case c.ExtendOnly && mine && UntilOverdue(own, v.Now, c.MaxHold) <= 0:
-		return nil, fmt.Errorf("%w by %q: its Claim has lapsed, and was %w", errs.ErrNotHeld, c.Identity, errs.ErrOverdue)
+		return nil, fmt.Errorf("%w by %q: its Claim has lapsed, and was %w",
+			errs.ErrNotHeld, c.Identity, errs.ErrOverdue)
 	case c.ExtendOnly:
 		return nil, fmt.Errorf("%w by %q", errs.ErrNotHeld, c.Identity)
 	case mine:

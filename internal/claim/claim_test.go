@@ -25,10 +25,14 @@ func TestWhatAClaimDecides(t *testing.T) {
 		began   bool
 		want    error
 	}{
-		"its own is renewed":       {holder: "a"},
-		"its own that has lapsed":  {holder: "a", after: time.Minute, began: true},
-		"Extend after the lapse":   {holder: "a", after: time.Minute, request: claim.Request{ExtendOnly: true}, want: errs.ErrNotHeld},
-		"its own that is overdue":  {holder: "a", after: 2 * time.Second, request: claim.Request{MaxHold: time.Second}, want: errs.ErrOverdue},
+		"its own is renewed":      {holder: "a"},
+		"its own that has lapsed": {holder: "a", after: time.Minute, began: true},
+		"Extend after the lapse": {
+			holder: "a", after: time.Minute, request: claim.Request{ExtendOnly: true}, want: errs.ErrNotHeld,
+		},
+		"its own that is overdue": {
+			holder: "a", after: 2 * time.Second, request: claim.Request{MaxHold: time.Second}, want: errs.ErrOverdue,
+		},
 		"another's":                {holder: "b", want: errs.ErrHeld},
 		"another's that is gone":   {holder: "b", request: claim.Request{Gone: gone}, began: true},
 		"another's that has ended": {holder: "b", after: time.Minute, began: true},
@@ -36,7 +40,8 @@ func TestWhatAClaimDecides(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			lease, lines := memlease.New(t, &memstore.Store{}, "pool"), &acquire.Lines{}
 			advice := func(error) time.Duration { return 0 }
-			if _, err := (claim.Request{Request: memlease.Request(lease, lines, "a")}).Run(t.Context(), advice); err != nil {
+			if _, err := (claim.Request{Request: memlease.Request(lease, lines, "a")}).Run(t.Context(),
+				advice); err != nil {
 				t.Fatal(err)
 			}
 			time.Sleep(c.after)

@@ -38,7 +38,8 @@ func (o owners) after(old, lease *coordinationv1.Lease, opts Options) (owners, [
 	}
 	was, is := old.Spec, lease.Spec
 	note("spec", "holderIdentity", ptr.Equal(was.HolderIdentity, is.HolderIdentity), is.HolderIdentity != nil)
-	note("spec", "leaseDurationSeconds", ptr.Equal(was.LeaseDurationSeconds, is.LeaseDurationSeconds), is.LeaseDurationSeconds != nil)
+	note("spec", "leaseDurationSeconds", ptr.Equal(was.LeaseDurationSeconds, is.LeaseDurationSeconds),
+		is.LeaseDurationSeconds != nil)
 	note("spec", "leaseTransitions", ptr.Equal(was.LeaseTransitions, is.LeaseTransitions), is.LeaseTransitions != nil)
 	note("spec", "acquireTime", was.AcquireTime.Equal(is.AcquireTime), is.AcquireTime != nil)
 	note("spec", "renewTime", was.RenewTime.Equal(is.RenewTime), is.RenewTime != nil)
@@ -57,8 +58,11 @@ func (o owners) after(old, lease *coordinationv1.Lease, opts Options) (owners, [
 	noteMap("annotations", old.Annotations, lease.Annotations)
 
 	entries := slices.Clone(old.ManagedFields)
-	if dated && !slices.ContainsFunc(entries, func(e metav1.ManagedFieldsEntry) bool { return e.Manager == opts.Manager }) {
-		entries = append(entries, metav1.ManagedFieldsEntry{Manager: opts.Manager, Operation: metav1.ManagedFieldsOperationUpdate})
+	if dated && !slices.ContainsFunc(entries,
+		func(e metav1.ManagedFieldsEntry) bool { return e.Manager == opts.Manager }) {
+		entries = append(entries, metav1.ManagedFieldsEntry{
+			Manager: opts.Manager, Operation: metav1.ManagedFieldsOperationUpdate,
+		})
 	}
 	for i, e := range entries {
 		if touched[e.Manager] {

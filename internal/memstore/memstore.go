@@ -75,7 +75,8 @@ func (s *Store) List(namespace string, selector labels.Selector) []coordinationv
 	defer s.mu.Unlock()
 	var found []coordinationv1.Lease
 	for key := range s.history {
-		if st, err := s.findLocked(key, 0); err == nil && key.Namespace == namespace && selector.Matches(labels.Set(st.lease.Labels)) {
+		if st, err := s.findLocked(key, 0); err == nil && key.Namespace == namespace &&
+			selector.Matches(labels.Set(st.lease.Labels)) {
 			found = append(found, *st.lease)
 		}
 	}
@@ -106,7 +107,9 @@ func (s *Store) Patch(key types.NamespacedName, body []byte, opts Options) (*coo
 }
 
 // Edit changes a Lease in one step, unless change returns an error.
-func (s *Store) Edit(key types.NamespacedName, opts Options, change func(*coordinationv1.Lease) error) (*coordinationv1.Lease, error) {
+func (s *Store) Edit(
+	key types.NamespacedName, opts Options, change func(*coordinationv1.Lease) error,
+) (*coordinationv1.Lease, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	old, err := s.findLocked(key, 0)
@@ -128,7 +131,8 @@ func (s *Store) Delete(key types.NamespacedName, pre *metav1.Preconditions) erro
 	switch {
 	case err != nil:
 		return err
-	case pre != nil && (pre.UID != nil && *pre.UID != old.lease.UID || pre.ResourceVersion != nil && *pre.ResourceVersion != old.lease.ResourceVersion):
+	case pre != nil && (pre.UID != nil && *pre.UID != old.lease.UID ||
+		pre.ResourceVersion != nil && *pre.ResourceVersion != old.lease.ResourceVersion):
 		return apierrors.NewConflict(leases, key.Name, errors.New("precondition failed"))
 	case old.lease.DeletionTimestamp == nil:
 		lease, now := old.lease.DeepCopy(), metav1.Now().Rfc3339Copy()
@@ -145,7 +149,8 @@ func (s *Store) storeLocked(old state, lease *coordinationv1.Lease, opts Options
 		s.Mutate(lease, opts)
 	}
 	if problems := validate(lease); len(problems) > 0 {
-		return nil, apierrors.NewInvalid(coordinationv1.SchemeGroupVersion.WithKind("Lease").GroupKind(), lease.Name, problems)
+		return nil, apierrors.NewInvalid(coordinationv1.SchemeGroupVersion.WithKind("Lease").GroupKind(),
+			lease.Name, problems)
 	}
 	if !opts.DryRun {
 		s.commitLocked(old, next)
@@ -157,10 +162,12 @@ func validate(lease *coordinationv1.Lease) field.ErrorList {
 	meta := field.NewPath("metadata")
 	problems := apivalidation.ValidateOwnerReferences(lease.OwnerReferences, meta.Child("ownerReferences"))
 	if apivalidation.ValidateAnnotationsSize(lease.Annotations) != nil {
-		problems = append(problems, field.TooLong(meta.Child("annotations"), "", apivalidation.TotalAnnotationSizeLimitB))
+		problems = append(problems,
+			field.TooLong(meta.Child("annotations"), "", apivalidation.TotalAnnotationSizeLimitB))
 	}
 	if d := lease.Spec.LeaseDurationSeconds; d != nil && *d <= 0 {
-		problems = append(problems, field.Invalid(field.NewPath("spec", "leaseDurationSeconds"), *d, "must be greater than 0"))
+		problems = append(problems,
+			field.Invalid(field.NewPath("spec", "leaseDurationSeconds"), *d, "must be greater than 0"))
 	}
 	return problems
 }

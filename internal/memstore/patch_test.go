@@ -17,7 +17,8 @@ func TestTheShortCutAgreesWithThePatchLibrary(t *testing.T) {
 		values []string
 	}{
 		{"/spec/holderIdentity", text}, {"/spec/leaseDurationSeconds", number}, {"/spec/leaseTransitions", number},
-		{"/spec/renewTime", []string{`null`, then, now}}, {"/metadata/uid", text}, {"/metadata/deletionTimestamp", []string{`null`}},
+		{"/spec/renewTime", []string{`null`, then, now}}, {"/metadata/uid", text},
+		{"/metadata/deletionTimestamp", []string{`null`}},
 		{"/metadata/annotations/x~1y", text}, {"/metadata/annotations/z", text}, {"/metadata/labels/x", text},
 	}
 	type wireOperation struct {
@@ -30,12 +31,16 @@ func TestTheShortCutAgreesWithThePatchLibrary(t *testing.T) {
 		var ops []wireOperation
 		for range 1 + dice.IntN(3) {
 			f := fields[dice.IntN(len(fields))]
-			ops = append(ops, wireOperation{[]string{"test", "add", "add", "remove"}[dice.IntN(4)], f.path, []byte(f.values[dice.IntN(len(f.values))])})
+			ops = append(ops, wireOperation{
+				[]string{"test", "add", "add", "remove"}[dice.IntN(4)], f.path,
+				[]byte(f.values[dice.IntN(len(f.values))]),
+			})
 		}
 		body, err := json.Marshal(ops)
 		var got coordinationv1.Lease
 		if err == nil {
-			err = json.Unmarshal([]byte(`{"metadata":{"uid":"a","annotations":{"x/y":"a"}},"spec":{"holderIdentity":"a","leaseTransitions":1,"renewTime":`+then+`}}`), &got)
+			err = json.Unmarshal([]byte(
+				`{"metadata":{"uid":"a","annotations":{"x/y":"a"}},"spec":{"holderIdentity":"a","leaseTransitions":1,"renewTime":`+then+`}}`), &got)
 		}
 		if err != nil {
 			t.Fatal(err)

@@ -121,5 +121,6 @@ func (r rename) takeBack(ctx context.Context, old txn.View, cause error) error {
 }
 
 func (r rename) bothStand(err error) error {
-	return fmt.Errorf("%v may now have both this name and %.100q, so repeat the Rename or deregister one: %w", r.owner, r.to.Name, err)
+	return fmt.Errorf("%v may now have both this name and %.100q, so repeat the Rename or deregister one: %w",
+		r.owner, r.to.Name, err)
 }

@@ -56,11 +56,15 @@ func newMetrics() *Metrics {
 		})
 	}
 	m := &Metrics{
-		acquisitions:    prometheus.NewCounterVec(counter("acquisitions_total", "Calls that asked for a Lock or a Claim."), []string{"kind", "outcome"}),
-		losses:          prometheus.NewCounterVec(counter("losses_total", "Holds of Locks that ended before their release."), []string{"reason"}),
-		renewalFailures: prometheus.NewCounter(counter("renewal_failures_total", "Requests that failed while renewing a Lock.")),
-		wait:            seconds("wait_seconds", "Time spent asking for a Lock, or on a Waitlist, whatever the outcome."),
-		hold:            seconds("hold_seconds", "Time from the grant of a Lock to its last Release."),
+		acquisitions: prometheus.NewCounterVec(
+			counter("acquisitions_total", "Calls that asked for a Lock or a Claim."), []string{"kind", "outcome"}),
+		losses: prometheus.NewCounterVec(
+			counter("losses_total", "Holds of Locks that ended before their release."), []string{"reason"}),
+		renewalFailures: prometheus.NewCounter(
+			counter("renewal_failures_total", "Requests that failed while renewing a Lock.")),
+		wait: seconds("wait_seconds",
+			"Time spent asking for a Lock, or on a Waitlist, whatever the outcome."),
+		hold: seconds("hold_seconds", "Time from the grant of a Lock to its last Release."),
 	}
 	m.gauges = []prometheus.Collector{
 		gauge("waiters", "Goroutines and Waitlist requests that are now waiting.", m.waits.count),

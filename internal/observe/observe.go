@@ -87,7 +87,8 @@ func (o Observer) RenewalFailed(ctx context.Context, err error) {
 // Lost reports that the hold which began with grant has ended before its release.
 func (o Observer) Lost(ctx context.Context, grant record.Record, holder string, reason Loss, err error) {
 	o.Metrics.lost(reason)
-	o.event(grant, "LockLost", "Renew", fmt.Sprintf("%s lost its hold (%s), so its work may be half done", quote(holder), reason))
+	o.event(grant, "LockLost", "Renew",
+		fmt.Sprintf("%s lost its hold (%s), so its work may be half done", quote(holder), reason))
 	o.log(ctx).Error(err, "Lost a lock", "token", grant.Token())
 }
 
@@ -106,7 +107,8 @@ func (o Observer) TookOver(ctx context.Context, grant record.Record, holder stri
 
 // Forced reports that ForceRelease has ended a hold.
 func (o Observer) Forced(lease record.Record, by string, ended record.Holding) {
-	o.event(lease, "ForceReleased", "Release", fmt.Sprintf("%s ended the hold of %s by force", quote(by), quote(ended.Name())))
+	o.event(lease, "ForceReleased", "Release",
+		fmt.Sprintf("%s ended the hold of %s by force", quote(by), quote(ended.Name())))
 }
 
 // ReleaseWithoutHold reports a bug in the caller, whose deferred call would drop the error.
@@ -162,7 +164,8 @@ func (o Observer) LongWait(ctx context.Context, ttl time.Duration, describe func
 				age = time.Since(w.Acquired).Round(time.Second).String()
 			}
 			o.log(ctx).Info("Still waiting for a lock", "waited", time.Since(began).Round(time.Second).String(),
-				"holder", w.Name, "reason", w.Reason, "heldFor", age, "sameClient", w.SameClient, "waiterHolds", w.Holding)
+				"holder", w.Name, "reason", w.Reason, "heldFor", age, "sameClient", w.SameClient,
+				"waiterHolds", w.Holding)
 			select {
 			case <-ctx.Done():
 			case <-time.After(pause):

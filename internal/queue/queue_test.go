@@ -35,7 +35,9 @@ type state struct {
 
 func (s state) reading() record.Reading {
 	at, notes := &metav1.MicroTime{Time: now.Add(-s.age)}, map[string]string{}
-	lease := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{UID: "1", ResourceVersion: strconv.Itoa(s.revision), Annotations: notes}}
+	lease := &coordinationv1.Lease{
+		ObjectMeta: metav1.ObjectMeta{UID: "1", ResourceVersion: strconv.Itoa(s.revision), Annotations: notes},
+	}
 	for slot, limit := range s.shares {
 		s.holder = "leaselock-shares_g0"
 		notes[fmt.Sprintf("leaselock/share-%02d", slot)] = fmt.Sprintf(
@@ -43,7 +45,9 @@ func (s state) reading() record.Reading {
 	}
 	if s.holder != "" {
 		notes["leaselock/hold"] = "lock:" + s.holder
-		lease.Spec = coordinationv1.LeaseSpec{HolderIdentity: &s.holder, LeaseDurationSeconds: ptr.To[int32](15), AcquireTime: at, RenewTime: at}
+		lease.Spec = coordinationv1.LeaseSpec{
+			HolderIdentity: &s.holder, LeaseDurationSeconds: ptr.To[int32](15), AcquireTime: at, RenewTime: at,
+		}
 	}
 	for slot, entry := range s.entries {
 		text := fmt.Sprint(now.UnixMicro()+int64(slot), " ", entry)
@@ -66,7 +70,8 @@ func describe(step queue.Step) string {
 	if step.Action == queue.Take {
 		return "take"
 	}
-	return fmt.Sprint(map[queue.Action]string{queue.Wait: "wait", queue.Join: "join"}[step.Action], " ", step.Wake, " for ", step.Blocker.Name)
+	return fmt.Sprint(map[queue.Action]string{queue.Wait: "wait", queue.Join: "join"}[step.Action], " ", step.Wake,
+		" for ", step.Blocker.Name)
 }
 
 func TestANewcomersStep(t *testing.T) {
@@ -84,23 +89,55 @@ func TestANewcomersStep(t *testing.T) {
 		{name: "free", want: "take"},
 		{name: "free, but it keeps losing races", races: 2, want: "join 0s for "},
 		{name: "held", state: state{holder: "a_1", age: time.Second}, want: "join 14s for a"},
-		{name: "held, with two ahead", state: state{holder: "a_1", entries: []string{"w_1", "w_2"}}, want: "join 16.05s for a"},
-		{name: "left to the first in line", state: state{entries: []string{"w_1"}, age: 300 * ms}, want: "join 500ms for w"},
-		{name: "the first in line has missed its turn", state: state{entries: []string{"w_1"}, age: 800 * ms}, want: "take"},
-		{name: "impatience skips only the later steps", state: state{entries: full[:9]}, patience: ms, want: "join 800ms for w"},
+		{
+			name: "held, with two ahead", state: state{holder: "a_1", entries: []string{"w_1", "w_2"}},
+			want: "join 16.05s for a",
+		},
+		{
+			name: "left to the first in line", state: state{entries: []string{"w_1"}, age: 300 * ms},
+			want: "join 500ms for w",
+		},
+		{
+			name: "the first in line has missed its turn", state: state{entries: []string{"w_1"}, age: 800 * ms},
+			want: "take",
+		},
+		{
+			name: "impatience skips only the later steps", state: state{entries: full[:9]}, patience: ms,
+			want: "join 800ms for w",
+		},
 		{name: "a full queue", state: state{entries: full}, want: "wait 8.55s for w"},
-		{name: "a reader enters after the readers in line", state: state{entries: []string{"w_1 64 0s", "w_2 64 0s"}}, limit: 64, want: "join 1.05s for w"},
-		{name: "a reader behind a writer", state: state{shares: []int{64}, entries: []string{"w_1 0 1s"}, age: time.Minute}, limit: 64, want: "join 14s for w"},
-		{name: "a reader behind a dead writer", state: state{shares: []int{64}, entries: []string{"w_1 0 16s"}, age: time.Minute}, limit: 64, want: "take"},
-		{name: "a writer that has had no time to refresh", state: state{shares: []int{64}, entries: []string{"w_1 0 1h"}}, limit: 64, want: "join 15s for w"},
-		{name: "a permit for each, in order", state: state{shares: []int{3}, entries: []string{"w_1 3 0s"}}, limit: 3, want: "join 800ms for w"},
-		{name: "the last permit is left to the first", state: state{shares: []int{2}, entries: []string{"w_1 2 0s"}}, limit: 2, want: "join 800ms for w"},
+		{
+			name:  "a reader enters after the readers in line",
+			state: state{entries: []string{"w_1 64 0s", "w_2 64 0s"}}, limit: 64, want: "join 1.05s for w",
+		},
+		{
+			name:  "a reader behind a writer",
+			state: state{shares: []int{64}, entries: []string{"w_1 0 1s"}, age: time.Minute}, limit: 64,
+			want: "join 14s for w",
+		},
+		{
+			name:  "a reader behind a dead writer",
+			state: state{shares: []int{64}, entries: []string{"w_1 0 16s"}, age: time.Minute}, limit: 64, want: "take",
+		},
+		{
+			name:  "a writer that has had no time to refresh",
+			state: state{shares: []int{64}, entries: []string{"w_1 0 1h"}}, limit: 64, want: "join 15s for w",
+		},
+		{
+			name: "a permit for each, in order", state: state{shares: []int{3}, entries: []string{"w_1 3 0s"}},
+			limit: 3, want: "join 800ms for w",
+		},
+		{
+			name: "the last permit is left to the first", state: state{shares: []int{2}, entries: []string{"w_1 2 0s"}},
+			limit: 2, want: "join 800ms for w",
+		},
 	} {
 		w := queue.Waiter{Hold: hold(c.limit), Arrived: now, Patience: record.Forever}
 		if c.patience > 0 {
 			w.Patience = c.patience
 		}
-		if _, step, err := w.Next(c.state.reading(), queue.Load{Races: c.races}, 0); err != nil || describe(step) != c.want {
+		if _, step, err := w.Next(c.state.reading(), queue.Load{Races: c.races}, 0); err != nil ||
+			describe(step) != c.want {
 			t.Errorf("%s: got %q and %v, want %q", c.name, describe(step), err, c.want)
 		}
 	}
@@ -117,12 +154,24 @@ func TestANewcomerSparesASwampedServer(t *testing.T) {
 	}{
 		{"a quick read", held, 0, []time.Duration{300 * ms}, "join"},
 		{"a slow read, then a quick one", held, 0, []time.Duration{time.Second, ms}, "outside join"},
-		{"a server that is always slow", held, 0, []time.Duration{time.Second, time.Second, time.Second}, "outside outside join"},
-		{"it keeps losing races there", held, 1, []time.Duration{400 * ms, 400 * ms, 400 * ms}, "outside outside outside"},
+		{
+			"a server that is always slow",
+			held, 0, []time.Duration{time.Second, time.Second, time.Second}, "outside outside join",
+		},
+		{
+			"it keeps losing races there",
+			held, 1, []time.Duration{400 * ms, 400 * ms, 400 * ms}, "outside outside outside",
+		},
 		{"nobody else wants the Lease", state{}, 0, []time.Duration{time.Second}, "take"},
 		{"it has lost a race for a free Lease", state{}, 1, []time.Duration{time.Second}, "outside"},
-		{"it has lost too many, between its pauses", state{}, 1, []time.Duration{time.Second, time.Second, ms}, "outside outside join"},
-		{"it is in line already", state{holder: "a_1", entries: []string{hold(0).Holder}}, 1, []time.Duration{time.Second}, "wait"},
+		{
+			"it has lost too many, between its pauses",
+			state{}, 1, []time.Duration{time.Second, time.Second, ms}, "outside outside join",
+		},
+		{
+			"it is in line already", state{holder: "a_1", entries: []string{hold(0).Holder}}, 1,
+			[]time.Duration{time.Second}, "wait",
+		},
 	} {
 		w := queue.Waiter{Hold: hold(0), Arrived: now, Patience: record.Forever}
 		var got []string
@@ -144,7 +193,9 @@ func TestANewcomerSparesASwampedServer(t *testing.T) {
 }
 
 func TestTheSlowerTheServerTheFewerSlotsACrowdAimsAt(t *testing.T) {
-	for took, want := range map[time.Duration]struct{ lowest, highest int }{0: {1, 31}, 100 * ms: {1, 31}, 125 * ms: {0, 3}, 300 * ms: {0, 0}} {
+	for took, want := range map[time.Duration]struct{ lowest, highest int }{
+		0: {1, 31}, 100 * ms: {1, 31}, 125 * ms: {0, 3}, 300 * ms: {0, 0},
+	} {
 		picked := map[int]bool{}
 		for pick := range 100 {
 			w := queue.Waiter{Hold: hold(0), Arrived: now, Patience: record.Forever, Slot: -1}
@@ -156,7 +207,8 @@ func TestTheSlowerTheServerTheFewerSlotsACrowdAimsAt(t *testing.T) {
 		}
 		got := slices.Sorted(maps.Keys(picked))
 		if got[0] != want.lowest || got[len(got)-1] != want.highest || len(got) != want.highest-want.lowest+1 {
-			t.Errorf("after a read of %v they pick from the slots %v, want %d to %d", took, got, want.lowest, want.highest)
+			t.Errorf("after a read of %v they pick from the slots %v, want %d to %d",
+				took, got, want.lowest, want.highest)
 		}
 	}
 }
@@ -173,13 +225,22 @@ func TestTry(t *testing.T) {
 		{"unless told not to", state{entries: []string{"w_1"}}, 0, true, queue.Wait},
 		{"a share leaves a free Lease to a writer", state{entries: []string{"w_1 0 14s"}}, 64, false, queue.Wait},
 		{"also to one of format 1", state{entries: []string{"w_1"}}, 64, false, queue.Wait},
-		{"but not to one that has missed its turn", state{entries: []string{"w_1 0 14s"}, age: 800 * ms}, 64, false, queue.Take},
+		{
+			"but not to one that has missed its turn",
+			state{entries: []string{"w_1 0 14s"}, age: 800 * ms}, 64, false, queue.Take,
+		},
 		{"an old entry counts too, on a free Lease", state{entries: []string{"w_1 0 1h"}}, 64, false, queue.Wait},
-		{"no try goes ahead of a waiter that has been overtaken", state{entries: []string{"w_1 0 0s 800"}}, 0, false, queue.Wait},
+		{
+			"no try goes ahead of a waiter that has been overtaken",
+			state{entries: []string{"w_1 0 0s 800"}}, 0, false, queue.Wait,
+		},
 		{"that has its allowance too", state{entries: []string{"w_1 0 0s 800"}, age: 1599 * ms}, 0, false, queue.Wait},
 		{"and no more", state{entries: []string{"w_1 0 0s 800"}, age: 1600 * ms}, 0, false, queue.Take},
 		{"it goes in beside waiters that fit", state{entries: []string{"w_1 2 0s"}}, 2, false, queue.Take},
-		{"it does not join shares that a writer waits for", state{shares: []int{64}, entries: []string{"w_1 0 0s"}}, 64, false, queue.Wait},
+		{
+			"it does not join shares that a writer waits for",
+			state{shares: []int{64}, entries: []string{"w_1 0 0s"}}, 64, false, queue.Wait,
+		},
 	} {
 		if step, err := queue.Try(c.state.reading(), hold(c.limit), c.inTurn); err != nil || step.Action != c.want {
 			t.Errorf("%s: got %q and %v", c.name, describe(step), err)
@@ -231,8 +292,10 @@ func TestWhatProvesAHandOver(t *testing.T) {
 		if _, ok := w.Handed(c.news.reading()); ok {
 			t.Errorf("%s: a waiter that never joined takes it for a grant", c.name)
 		}
-		if from, ok := w.Joined(joinReply, now.Add(-c.sentAgo)).Handed(c.news.reading()); ok != c.want || now.Sub(from) != c.sentAgo {
-			t.Errorf("%s: got %v, valid from %v ago; want %v, from %v ago", c.name, ok, now.Sub(from), c.want, c.sentAgo)
+		if from, ok := w.Joined(joinReply, now.Add(-c.sentAgo)).Handed(c.news.reading()); ok != c.want ||
+			now.Sub(from) != c.sentAgo {
+			t.Errorf("%s: got %v, valid from %v ago; want %v, from %v ago",
+				c.name, ok, now.Sub(from), c.want, c.sentAgo)
 		}
 	}
 }

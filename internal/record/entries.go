@@ -81,7 +81,8 @@ func parseEntry(slot int, text string) (Entry, bool) {
 		if cmp.Or(writtenErr, ttlErr, limitErr) == nil && ttl > 0 && limit >= 0 && limit <= MaxLimit {
 			e.Holder, e.Written = holder[:nonce+1+len(fields[0])], time.UnixMicro(written)
 			e.TTL, e.Limit = time.Duration(ttl)*time.Second, limit
-			allowance, _ := strconv.ParseUint(append(fields, "")[4], 10, 31) // One that is absent or unreadable is zero.
+			// One that is absent or unreadable is zero.
+			allowance, _ := strconv.ParseUint(append(fields, "")[4], 10, 31)
 			e.Allowance = min(time.Duration(allowance)*time.Millisecond, e.TTL)
 		}
 	}

@@ -162,14 +162,17 @@ func (r Reading) longestFirst() []Holding {
 	for _, h := range r.Holdings {
 		left[h.Slot] = r.UntilExpired(h)
 	}
-	return slices.SortedStableFunc(slices.Values(r.Holdings), func(a, b Holding) int { return cmp.Compare(left[b.Slot], left[a.Slot]) })
+	return slices.SortedStableFunc(slices.Values(r.Holdings), func(a, b Holding) int {
+		return cmp.Compare(left[b.Slot], left[a.Slot])
+	})
 }
 
 // settledFor returns how long nobody has entered or left. It decides only whether waiters have missed their
 // turn, so it may trust the wall clock without an allowance.
 func (r Reading) settledFor() time.Duration {
 	settled := r.Seen.members.age(r.Now)
-	if last := cmp.Or(r.managers.specWritten, r.freedAt()); !last.IsZero() && !r.Shared() { // A share's end has no date.
+	// A share's end has no date.
+	if last := cmp.Or(r.managers.specWritten, r.freedAt()); !last.IsZero() && !r.Shared() {
 		settled = max(settled, r.Now.Earliest.Sub(last.Add(truncation)))
 	}
 	return settled

@@ -73,7 +73,8 @@ func once(t *testing.T, lease *coordinationv1.Lease, w *record.Write) *coordinat
 // Whatever is stored, each step applies exactly once and leaves what it should. Any text stays text.
 func FuzzStoredLease(f *testing.F) {
 	f.Add(`{}`, "a")
-	f.Add(`{"metadata":{"uid":"1","resourceVersion":"x","labels":{"a":"b"}},"spec":{"holderIdentity":"h","leaseTransitions":2147483647}}`, `"}]`)
+	f.Add(
+		`{"metadata":{"uid":"1","resourceVersion":"x","labels":{"a":"b"}},"spec":{"holderIdentity":"h","leaseTransitions":2147483647}}`, `"}]`)
 	f.Add(`{"metadata":{"annotations":{"leaselock/hold":"lock:","leaselock/queue-~/":""},"managedFields":[{},{"fieldsV1":{"f:spec":{}},"time":"0001-01-01T00:00:01Z"}]},`+
 		`"spec":{"holderIdentity":"","leaseDurationSeconds":-1,"renewTime":"9999-12-31T23:59:59.999999Z"}}`, "~1\\")
 	f.Fuzz(func(t *testing.T, stored, text string) {
@@ -86,8 +87,11 @@ func FuzzStoredLease(f *testing.F) {
 			return
 		}
 		before := read(lease, 0)
-		hold := record.Hold{Kind: record.Claim, Holder: text, TTL: time.Minute, Meta: record.Meta{Annotations: map[string]string{"a/note": text}}}
-		if before.Holder() == text && before.Renewed().Equal(epoch) || before.Terminating || before.IsName() || before.AnnotationRoom() < 64<<10 {
+		hold := record.Hold{Kind: record.Claim, Holder: text, TTL: time.Minute, Meta: record.Meta{
+			Annotations: map[string]string{"a/note": text},
+		}}
+		if before.Holder() == text && before.Renewed().Equal(epoch) || before.Terminating || before.IsName() ||
+			before.AnnotationRoom() < 64<<10 {
 			return
 		}
 		_, turn := before.Labels["leaselock/turn"]
@@ -107,7 +111,8 @@ func FuzzStoredLease(f *testing.F) {
 		if renewed := record.Parse(lease); !renewed.Renewed().After(held.Renewed()) || !renewed.SameAcquisition(held) {
 			t.Fatalf("after Renew: %v", lease)
 		}
-		if free := record.Parse(once(t, lease, held.Evict(own, at(epoch)))); !free.Free() || !free.Renewed().IsZero() || free.Kind() != record.Foreign {
+		if free := record.Parse(once(t, lease, held.Evict(own, at(epoch)))); !free.Free() || !free.Renewed().IsZero() ||
+			free.Kind() != record.Foreign {
 			t.Fatalf("after Evict: %+v", free)
 		}
 	})
@@ -116,7 +121,8 @@ func FuzzStoredLease(f *testing.F) {
 // A holder's reckoning never outlasts a contender's, and a contender never waits longer than the TTL.
 func FuzzExpiry(f *testing.F) {
 	f.Add(int32(15), int64(0), int64(0), int64(0), int64(30*time.Second))
-	f.Add(int32(math.MaxInt32-1), int64(math.MinInt64), int64(math.MaxInt64), int64(math.MaxInt64), int64(math.MaxInt64))
+	f.Add(int32(math.MaxInt32-1), int64(math.MinInt64), int64(math.MaxInt64), int64(math.MaxInt64),
+		int64(math.MaxInt64))
 	f.Add(int32(math.MinInt32), int64(math.MaxInt64), int64(math.MinInt64), int64(1), int64(0))
 	f.Fuzz(func(t *testing.T, seconds int32, renewedAgo, writtenAgo, unchangedFor, allowance int64) {
 		unchanged, skew := time.Duration(unchangedFor), time.Duration(allowance)
@@ -129,9 +135,13 @@ func FuzzExpiry(f *testing.F) {
 		}
 		renewed := epoch.Add(-time.Duration(renewedAgo))
 		r := read(&coordinationv1.Lease{
-			ObjectMeta: metav1.ObjectMeta{ManagedFields: []metav1.ManagedFieldsEntry{{Time: &metav1.Time{Time: written}, FieldsV1: fields}}},
+			ObjectMeta: metav1.ObjectMeta{
+				ManagedFields: []metav1.ManagedFieldsEntry{{Time: &metav1.Time{Time: written}, FieldsV1: fields}},
+			},
 			Spec: coordinationv1.LeaseSpec{
-				HolderIdentity: ptr.To("h"), LeaseDurationSeconds: &seconds, RenewTime: &metav1.MicroTime{Time: renewed},
+				HolderIdentity: ptr.To("h"), LeaseDurationSeconds: &seconds, RenewTime: &metav1.MicroTime{
+					Time: renewed,
+				},
 			},
 		}, unchanged)
 		r.Skew = skew
@@ -152,18 +162,24 @@ func FuzzQueueEntry(f *testing.F) {
 	f.Add("07", "5 a b_c 1767225600000000 15 64", "a")
 	f.Fuzz(func(t *testing.T, slot, value, identity string) {
 		key, holder := "leaselock/queue-"+slot, record.LockHolder(identity, "0123456789abcdef")
-		if identity == "" || !utf8.ValidString(value+" "+holder) || len(validation.IsQualifiedName(key)) > 0 || len(value+holder) > 1<<10 {
+		if identity == "" || !utf8.ValidString(value+" "+holder) || len(validation.IsQualifiedName(key)) > 0 ||
+			len(value+holder) > 1<<10 {
 			return
 		}
-		lease := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{key: value, "theirs": value}}}
+		lease := &coordinationv1.Lease{
+			ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{key: value, "theirs": value}},
+		}
 		q := record.Parse(lease).Queue()
 		if _, has := q.Find(holder); has {
 			return
 		}
-		me := record.Entry{Ticket: q.NextTicket(epoch), Holder: holder, Written: epoch, TTL: time.Minute, Slot: q.FreeSlot(-1, 0)}
+		me := record.Entry{
+			Ticket: q.NextTicket(epoch), Holder: holder, Written: epoch, TTL: time.Minute, Slot: q.FreeSlot(-1, 0),
+		}
 		lease = once(t, lease, q.Join(me))
 		joined := record.Parse(lease).Queue()
-		if own, _ := joined.Find(holder); own.String() != me.String() || own.Name() != identity || joined.Room() != q.Room()-1 ||
+		if own, _ := joined.Find(holder); own.String() != me.String() || own.Name() != identity ||
+			joined.Room() != q.Room()-1 ||
 			me.Ticket < 1<<62 && len(joined.Ahead(me)) != len(q.Entries) {
 			t.Fatalf("after Join: %v", lease.Annotations)
 		}
@@ -183,8 +199,10 @@ func FuzzQueueEntry(f *testing.F) {
 // Whatever a share's annotation says, it is never taken for dead before its time, a newcomer gets another slot
 // or stays out, and once it has expired it is cleared. Any holder and reason are stored whole.
 func FuzzShare(f *testing.F) {
-	f.Add(uint8(0), `{"kind":"lock","holder":"a_1","limit":2,"ttl":15,"acquired":1767225600000000,"renewed":1767225600000000}`, "b")
-	f.Add(uint8(63), `{"kind":"claim","holder":"a","limit":64,"ttl":2147483647,"acquired":1,"renewed":9223372036854775807}`, `"}\`)
+	f.Add(uint8(0),
+		`{"kind":"lock","holder":"a_1","limit":2,"ttl":15,"acquired":1767225600000000,"renewed":1767225600000000}`, "b")
+	f.Add(uint8(63),
+		`{"kind":"claim","holder":"a","limit":64,"ttl":2147483647,"acquired":1,"renewed":9223372036854775807}`, `"}\`)
 	f.Add(uint8(5), `{"kind":"lock","holder":"a","limit":2}`, "\x00<>")
 	f.Add(uint8(1), `null`, "~/")
 	f.Fuzz(func(t *testing.T, slot uint8, text, holder string) {
@@ -193,10 +211,13 @@ func FuzzShare(f *testing.F) {
 			return
 		}
 		lease := group(map[int]string{int(slot): text})
-		r, hold := read(lease, 0), record.Hold{Kind: record.Claim, Holder: holder, Reason: holder, TTL: time.Second, Limit: record.MaxLimit, Nonce: "1"}
+		r, hold := read(lease, 0), record.Hold{
+			Kind: record.Claim, Holder: holder, Reason: holder, TTL: time.Second, Limit: record.MaxLimit, Nonce: "1",
+		}
 		r.Skew = record.Forever / 2
 		old := r.Holdings[0]
-		if len(r.Holdings) != 1 || old.Slot != int(slot) || old.Kind == record.Foreign && r.UntilAdmitted(record.MaxLimit) != 30*time.Second {
+		if len(r.Holdings) != 1 || old.Slot != int(slot) ||
+			old.Kind == record.Foreign && r.UntilAdmitted(record.MaxLimit) != 30*time.Second {
 			t.Fatalf("the holdings are %+v", r.Holdings)
 		}
 		if old.Holder == holder || old.TTL == record.Forever && r.UntilAdmitted(record.MaxLimit) > 0 {

@@ -11,7 +11,9 @@ const turnLabel = Prefix + "turn"
 // the waiter has left.
 func (q Queue) HandOver(to Entry, now Now) *Write {
 	tests := Patch{test(annotationPath(entryKeys[to.Slot]), to.text)}
-	next := Hold{Kind: Lock, Holder: to.Holder, TTL: to.TTL, Meta: Meta{Labels: map[string]string{turnLabel: strconv.Itoa(to.Slot)}}}
+	next := Hold{Kind: Lock, Holder: to.Holder, TTL: to.TTL, Meta: Meta{
+		Labels: map[string]string{turnLabel: strconv.Itoa(to.Slot)},
+	}}
 	return q.Clearing(q.r.succeed(tests, next, now), to.Holder, nil)
 }
 

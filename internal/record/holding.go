@@ -104,7 +104,8 @@ func (r Record) Still(seen Record, h Holding) (Holding, bool) {
 		return r.Holdings[0], true
 	}
 	i := slices.IndexFunc(r.Holdings, func(have Holding) bool {
-		return have.Limit != Exclusive && have.Slot == h.Slot && have.Holder == h.Holder && have.admission == h.admission
+		return have.Limit != Exclusive && have.Slot == h.Slot && have.Holder == h.Holder &&
+			have.admission == h.admission
 	})
 	if i < 0 || r.UID != seen.UID || r.Holder() != seen.Holder() {
 		return Holding{}, false

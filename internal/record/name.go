@@ -55,7 +55,9 @@ func (f NameFormat) Register(r Record, name string, owner types.NamespacedName, 
 
 // Owner returns a registration's owner. Old records have none.
 func (f NameFormat) Owner(r Record) types.NamespacedName {
-	return types.NamespacedName{Namespace: r.Annotations[f.Prefix+"owner-namespace"], Name: r.Annotations[f.Prefix+"owner-name"]}
+	return types.NamespacedName{
+		Namespace: r.Annotations[f.Prefix+"owner-namespace"], Name: r.Annotations[f.Prefix+"owner-name"],
+	}
 }
 
 // IsName reports whether r is a registration. No Lock or Claim may take it, and Prune leaves it alone.

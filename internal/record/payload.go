@@ -51,7 +51,8 @@ func (p Payload) Data() (data map[string]string) {
 
 // Object returns the object, if there is one and it can be read.
 func (p Payload) Object() (o Object, ok bool) {
-	ok = json.Unmarshal([]byte(p.object), &o) == nil && o.APIVersion != "" && o.Kind != "" && o.Name != "" && o.UID != ""
+	ok = json.Unmarshal([]byte(p.object), &o) == nil && o.APIVersion != "" && o.Kind != "" && o.Name != "" &&
+		o.UID != ""
 	return o, ok
 }
 

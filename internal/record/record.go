@@ -117,7 +117,9 @@ func (r Record) Fake() bool { return r.Exists && r.UID == "" }
 
 // Size returns roughly how many bytes of text the Record keeps alive.
 func (r Record) Size() int {
-	meta := metav1.ObjectMeta{Labels: r.Labels, Annotations: r.Annotations, OwnerReferences: r.Owners, Finalizers: r.Finalizers}
+	meta := metav1.ObjectMeta{
+		Labels: r.Labels, Annotations: r.Annotations, OwnerReferences: r.Owners, Finalizers: r.Finalizers,
+	}
 	size := meta.Size() + r.Spec.Size()
 	for _, other := range r.managers.others {
 		size += len(other.fields)
@@ -193,7 +195,8 @@ func (r Record) SameAcquisition(seen Record) bool {
 	return r.UID == seen.UID && r.Holder() == seen.Holder() &&
 		ptr.Equal(r.Spec.LeaseTransitions, seen.Spec.LeaseTransitions) &&
 		(seen.Acquired().IsZero() || r.Acquired().Equal(seen.Acquired())) && // A renewal fills in a missing one.
-		(!r.Renewed().IsZero() || r.managers.specWritten.Equal(seen.managers.specWritten)) && // It has no time of its own.
+		// It has no time of its own.
+		(!r.Renewed().IsZero() || r.managers.specWritten.Equal(seen.managers.specWritten)) &&
 		(!r.IsName() || r.managers.otherHolds == seen.managers.otherHolds) // Korifi has not locked it anew.
 }
 

@@ -19,7 +19,9 @@ func held(holder string, ttl int32, ago time.Duration, annotations map[string]st
 	then := &metav1.MicroTime{Time: epoch.Add(-ago)}
 	return &coordinationv1.Lease{
 		ObjectMeta: metav1.ObjectMeta{Annotations: annotations},
-		Spec:       coordinationv1.LeaseSpec{HolderIdentity: &holder, LeaseDurationSeconds: &ttl, AcquireTime: then, RenewTime: then},
+		Spec: coordinationv1.LeaseSpec{
+			HolderIdentity: &holder, LeaseDurationSeconds: &ttl, AcquireTime: then, RenewTime: then,
+		},
 	}
 }
 
@@ -33,7 +35,8 @@ func group(shares map[int]string) *coordinationv1.Lease {
 }
 
 func share(limit, ttl int) string {
-	return fmt.Sprintf(`{"kind":"claim","holder":"a","limit":%d,"ttl":%d,"acquired":%d,"renewed":%[3]d}`, limit, ttl, epoch.UnixMicro())
+	return fmt.Sprintf(`{"kind":"claim","holder":"a","limit":%d,"ttl":%d,"acquired":%d,"renewed":%[3]d}`,
+		limit, ttl, epoch.UnixMicro())
 }
 
 func withTerms(lease *coordinationv1.Lease, terms string) *coordinationv1.Lease {
@@ -50,7 +53,8 @@ func TestFits(t *testing.T) {
 		want   bool
 	}{
 		{[]int{0}, true}, {[]int{1}, true}, {[]int{2, 2}, true}, {[]int{64, 3, 64}, true},
-		{[]int{0, 0}, false}, {[]int{0, 64}, false}, {[]int{1, 64}, false}, {[]int{2, 2, 2}, false}, {[]int{8, 8, 2}, false},
+		{[]int{0, 0}, false}, {[]int{0, 64}, false}, {[]int{1, 64}, false}, {[]int{2, 2, 2}, false},
+		{[]int{8, 8, 2}, false},
 	} {
 		if got := record.Fits(c.limits); got != c.want {
 			t.Errorf("Fits(%v) = %v, want %v", c.limits, got, c.want)
@@ -74,21 +78,31 @@ func TestUntilAdmitted(t *testing.T) {
 		{"held", held("a", 15, 0, nil), 4 * second, []int{64}, 11 * second},
 		{"outwaited", held("a", 15, 0, nil), 17 * second, []int{0}, -2 * second},
 		{"old by the wall clock", held("a", 15, time.Minute, nil), 0, []int{0}, -44 * second},
-		{"old by the server's clock alone", withTerms(held("a", 15, time.Minute, nil), `"ttl":15,"clockAhead":60`), 0, []int{0}, 15 * second},
+		{"old by the server's clock alone", withTerms(held("a", 15, time.Minute, nil),
+			`"ttl":15,"clockAhead":60`), 0, []int{0}, 15 * second},
 		{"a duration that was lowered", withTerms(held("a", 2, 0, nil), `"ttl":60`), 0, []int{0}, 60 * second},
-		{"the terms of an earlier hold", withTerms(held("a", 2, 0, nil), `"ttl":60,"transitions":7`), 0, []int{0}, 2 * second},
+		{"the terms of an earlier hold", withTerms(held("a", 2, 0, nil),
+			`"ttl":60,"transitions":7`), 0, []int{0}, 2 * second},
 		{"a duration that was inherited", &coordinationv1.Lease{
-			ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{"leaselock/hold": "free:2025-01-01T00:00:00Z"}},
-			Spec:       coordinationv1.LeaseSpec{HolderIdentity: ptr.To("terraform"), LeaseDurationSeconds: ptr.To[int32](15)},
+			ObjectMeta: metav1.ObjectMeta{
+				Annotations: map[string]string{"leaselock/hold": "free:2025-01-01T00:00:00Z"},
+			},
+			Spec: coordinationv1.LeaseSpec{
+				HolderIdentity: ptr.To("terraform"), LeaseDurationSeconds: ptr.To[int32](15),
+			},
 		}, time.Hour, []int{0}, record.Forever},
 		{"room among shares", group(map[int]string{0: share(3, 30), 2: share(3, 10)}), second, []int{3}, -second},
-		{"the shortest share must go", group(map[int]string{0: share(3, 30), 2: share(3, 10)}), 0, []int{2}, 10 * second},
+		{
+			"the shortest share must go",
+			group(map[int]string{0: share(3, 30), 2: share(3, 10)}), 0, []int{2}, 10 * second,
+		},
 		{"room for one of two", group(map[int]string{0: share(3, 30), 2: share(3, 10)}), 0, []int{3, 3}, 10 * second},
 		{"the lowest limit must go", group(map[int]string{0: share(1, 20)}), 0, []int{64}, 20 * second},
 		{"a writer waits for all", group(map[int]string{0: share(3, 30), 2: share(3, 10)}), 0, []int{0}, 30 * second},
 		{"an unreadable share", group(map[int]string{9: "{"}), 0, []int{64}, 30 * second},
 		{"a group with no shares", group(nil), 0, []int{0}, 0},
-		{"shares that the spec does not name", held("", 15, 0, group(map[int]string{0: share(1, 30)}).Annotations), 0, []int{0}, 0},
+		{"shares that the spec does not name", held("", 15, 0,
+			group(map[int]string{0: share(1, 30)}).Annotations), 0, []int{0}, 0},
 	} {
 		if got := read(c.lease, c.unchanged).UntilAdmitted(c.limits...); got != c.want {
 			t.Errorf("%s: UntilAdmitted(%v) = %v, want %v", c.name, c.limits, got, c.want)

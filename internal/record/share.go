@@ -184,7 +184,8 @@ func (r Record) renewShare(have Holding, h Hold, now Now) (*Write, error) {
 		p = append(r.sameMembers(),
 			set(pathTransitions, r.nextTransitions()), set(pathDuration, longest(r.otherShares(have), h.TTL)))
 	}
-	return r.storing(slices.Insert(p, 0, sameShare(have)), have.Slot, s, len(shareKeys[have.Slot])+len(have.text), h, now)
+	return r.storing(slices.Insert(p, 0, sameShare(have)), have.Slot, s,
+		len(shareKeys[have.Slot])+len(have.text), h, now)
 }
 
 // endShare removes a share, and leaves the spec as the others need it: free, if there are none.

@@ -151,9 +151,13 @@ func (r Record) take(holder string, ttl time.Duration, meta Meta, own map[string
 	return r.install(tests, holder, ttl, meta, own, now)
 }
 
-func (r Record) install(tests Patch, holder string, ttl time.Duration, meta Meta, own map[string]string, now Now) *Write {
+func (r Record) install(
+	tests Patch, holder string, ttl time.Duration, meta Meta, own map[string]string, now Now,
+) *Write {
 	at := stamp(now.Stamp)
-	w := &Write{Manager: holdManager, Dated: true, check: func(got Record) bool { return got.covers(holder, ttl, at.Time) }}
+	w := &Write{Manager: holdManager, Dated: true, check: func(got Record) bool {
+		return got.covers(holder, ttl, at.Time)
+	}}
 	if !r.Exists {
 		w.Create = r.newLease(meta.annotated(own), coordinationv1.LeaseSpec{
 			HolderIdentity: &holder, LeaseDurationSeconds: ptr.To(seconds(ttl)),
@@ -175,7 +179,8 @@ func (r Record) install(tests Patch, holder string, ttl time.Duration, meta Meta
 func (r Record) clearHold(annotations, labels map[string]string) Patch {
 	var stale []string
 	for key := range r.Annotations {
-		if _, replaced := annotations[key]; !replaced && (key == termsKey || key == markerKey || strings.HasPrefix(key, sharePrefix)) {
+		if _, replaced := annotations[key]; !replaced &&
+			(key == termsKey || key == markerKey || strings.HasPrefix(key, sharePrefix)) {
 			stale = append(stale, key)
 		}
 	}
@@ -288,7 +293,8 @@ func (r Record) Evict(have Holding, now Now) *Write {
 // alone. It clears the duration, because a tool that writes only a holder would inherit it.
 func (r Record) freeSpec(tests Patch) *Write {
 	return &Write{
-		Patch:   append(tests, set(pathHolder, null), set(pathDuration, null), set(pathAcquired, null), set(pathRenewed, null)),
+		Patch: append(tests, set(pathHolder, null), set(pathDuration, null), set(pathAcquired, null),
+			set(pathRenewed, null)),
 		Manager: holdManager, Upkeep: true,
 		check: func(got Record) bool { return got.Holder() != r.Holder() },
 	}
@@ -326,7 +332,9 @@ func (r Record) addOwner(owner metav1.OwnerReference) Patch {
 	kind := func(o metav1.OwnerReference) schema.GroupKind {
 		return schema.FromAPIVersionAndKind(o.APIVersion, o.Kind).GroupKind()
 	}
-	i := slices.IndexFunc(r.Owners, func(o metav1.OwnerReference) bool { return o.Name == owner.Name && kind(o) == kind(owner) })
+	i := slices.IndexFunc(r.Owners, func(o metav1.OwnerReference) bool {
+		return o.Name == owner.Name && kind(o) == kind(owner)
+	})
 	if i < 0 {
 		return Patch{set(pathOwners+"/-", owner)}
 	}

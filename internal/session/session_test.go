@@ -21,9 +21,10 @@ func granted(t *testing.T, keepAlive bool, test func(*testing.T, *session.Sessio
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
 		lease := memlease.New(t, &memstore.Store{}, "pool")
-		res, err := lease.Run(t.Context(), txn.Brief(), txn.View{}, func(v txn.View, _ txn.Facts) (*record.Write, error) {
-			return v.Take(hold)
-		})
+		res, err := lease.Run(t.Context(), txn.Brief(), txn.View{},
+			func(v txn.View, _ txn.Facts) (*record.Write, error) {
+				return v.Take(hold)
+			})
 		if err != nil {
 			t.Fatal(err)
 		}

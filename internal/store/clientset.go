@@ -28,15 +28,20 @@ func (c clientset) get(ctx context.Context, key types.NamespacedName) (*coordina
 
 func (c clientset) create(ctx context.Context, w *record.Write, dryRun []string) (*coordinationv1.Lease, error) {
 	// The encoder writes to the object, and a hedged request sends it twice at once.
-	return c.plain.Leases(w.Create.Namespace).Create(ctx, w.Create.DeepCopy(), metav1.CreateOptions{FieldManager: w.Manager, DryRun: dryRun})
+	return c.plain.Leases(w.Create.Namespace).Create(ctx, w.Create.DeepCopy(), metav1.CreateOptions{
+		FieldManager: w.Manager, DryRun: dryRun,
+	})
 }
 
-func (c clientset) patch(ctx context.Context, key types.NamespacedName, w *record.Write, dryRun []string) (*coordinationv1.Lease, error) {
+func (c clientset) patch(
+	ctx context.Context, key types.NamespacedName, w *record.Write, dryRun []string,
+) (*coordinationv1.Lease, error) {
 	leases := c.plain
 	if w.Upkeep {
 		leases = c.upkeep
 	}
-	return leases.Leases(key.Namespace).Patch(ctx, key.Name, types.JSONPatchType, w.Patch.JSON(), patchOptions(w, dryRun))
+	return leases.Leases(key.Namespace).Patch(ctx, key.Name, types.JSONPatchType, w.Patch.JSON(),
+		patchOptions(w, dryRun))
 }
 
 // patchOptions turns off the search for unknown fields, which costs the server a second parse of the patch.
@@ -48,7 +53,9 @@ func (c clientset) delete(ctx context.Context, key types.NamespacedName, pre *me
 	return c.plain.Leases(key.Namespace).Delete(ctx, key.Name, metav1.DeleteOptions{Preconditions: pre})
 }
 
-func (c clientset) list(ctx context.Context, namespace string, opts metav1.ListOptions) (*coordinationv1.LeaseList, error) {
+func (c clientset) list(
+	ctx context.Context, namespace string, opts metav1.ListOptions,
+) (*coordinationv1.LeaseList, error) {
 	return c.plain.Leases(namespace).List(ctx, opts)
 }
 

@@ -24,8 +24,11 @@ func ForConfig(cfg *rest.Config) (*Store, error) {
 		ContentType:        runtime.ContentTypeProtobuf,
 		AcceptContentTypes: runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON,
 	}
-	if cfg.ContentType == runtime.ContentTypeJSON || cfg.ContentType == "" && cfg.AcceptContentTypes == runtime.ContentTypeJSON {
-		own.ContentConfig = rest.ContentConfig{ContentType: runtime.ContentTypeJSON, AcceptContentTypes: runtime.ContentTypeJSON}
+	if cfg.ContentType == runtime.ContentTypeJSON ||
+		cfg.ContentType == "" && cfg.AcceptContentTypes == runtime.ContentTypeJSON {
+		own.ContentConfig = rest.ContentConfig{
+			ContentType: runtime.ContentTypeJSON, AcceptContentTypes: runtime.ContentTypeJSON,
+		}
 	}
 	own.RateLimiter, own.QPS, own.Burst = nil, qps, qps
 	own.Timeout = 0 // It would cut watches short, and every other request has a deadline.

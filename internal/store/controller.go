@@ -20,7 +20,8 @@ import (
 var (
 	leaseKind      = coordinationv1.SchemeGroupVersion.WithKind("Lease")
 	errCannotWatch = Final(errors.New("this client cannot watch"))
-	errDryRun      = Final(errors.New("the client makes every write a dry run, which stores nothing: use one without DryRun"))
+	errDryRun      = Final(errors.New(
+		"the client makes every write a dry run, which stores nothing: use one without DryRun"))
 )
 
 // cachedContinue is the continue token of every List that a manager's cache serves, and the cache refuses it.
@@ -70,9 +71,13 @@ func (s *dryRunSpy) verdict(err error, asked []string) error {
 }
 
 // PatchLive applies a JSON Patch to a Stub's object, and fails if the client only pretends to.
-func PatchLive(ctx context.Context, c client.Client, u *unstructured.Unstructured, p record.Patch, opts metav1.PatchOptions) error {
+func PatchLive(
+	ctx context.Context, c client.Client, u *unstructured.Unstructured, p record.Patch, opts metav1.PatchOptions,
+) error {
 	spy := &dryRunSpy{}
-	all := &client.PatchOptions{DryRun: opts.DryRun, FieldManager: opts.FieldManager, FieldValidation: opts.FieldValidation}
+	all := &client.PatchOptions{
+		DryRun: opts.DryRun, FieldManager: opts.FieldManager, FieldValidation: opts.FieldValidation,
+	}
 	return spy.verdict(c.Patch(own(ctx), u, client.RawPatch(types.JSONPatchType, p.JSON()), all, spy), opts.DryRun)
 }
 
@@ -92,13 +97,16 @@ func (c controller) create(ctx context.Context, w *record.Write, dryRun []string
 	u := &unstructured.Unstructured{Object: content}
 	u.SetGroupVersionKind(leaseKind)
 	spy := &dryRunSpy{}
-	if err := spy.verdict(c.c.Create(own(ctx), u, &client.CreateOptions{FieldManager: w.Manager, DryRun: dryRun}, spy), dryRun); err != nil {
+	if err := spy.verdict(c.c.Create(own(ctx), u, &client.CreateOptions{FieldManager: w.Manager, DryRun: dryRun}, spy),
+		dryRun); err != nil {
 		return nil, err
 	}
 	return toLease(u)
 }
 
-func (c controller) patch(ctx context.Context, key types.NamespacedName, w *record.Write, dryRun []string) (*coordinationv1.Lease, error) {
+func (c controller) patch(
+	ctx context.Context, key types.NamespacedName, w *record.Write, dryRun []string,
+) (*coordinationv1.Lease, error) {
 	u := Stub(leaseKind, key)
 	if err := PatchLive(ctx, c.c, u, w.Patch, patchOptions(w, dryRun)); err != nil {
 		return nil, err
@@ -111,7 +119,9 @@ func (c controller) delete(ctx context.Context, key types.NamespacedName, pre *m
 	return spy.verdict(c.c.Delete(own(ctx), Stub(leaseKind, key), client.Preconditions(*pre), spy), nil)
 }
 
-func (c controller) list(ctx context.Context, namespace string, opts metav1.ListOptions) (*coordinationv1.LeaseList, error) {
+func (c controller) list(
+	ctx context.Context, namespace string, opts metav1.ListOptions,
+) (*coordinationv1.LeaseList, error) {
 	selector, err := labels.Parse(opts.LabelSelector)
 	if err != nil {
 		return nil, err

@@ -67,7 +67,8 @@ type Error struct {
 
 // Unwrap hides a proxy's verdict on the Lease, or apierrors.IsNotFound and its like would believe it.
 func (e *Error) Unwrap() error {
-	if e.fault == Transient && (apierrors.IsNotFound(e.err) || apierrors.IsConflict(e.err) || apierrors.IsAlreadyExists(e.err)) {
+	if e.fault == Transient &&
+		(apierrors.IsNotFound(e.err) || apierrors.IsConflict(e.err) || apierrors.IsAlreadyExists(e.err)) {
 		return nil
 	}
 	return e.err
@@ -157,7 +158,8 @@ func classify(v verb, err error) Fault {
 		return Race
 	case v == verbPatch && (apierrors.IsInvalid(err) || apierrors.IsBadRequest(err)):
 		return Rejected
-	case code == http.StatusUnauthorized, code == http.StatusForbidden && strings.Contains(err.Error(), " cannot "+v.String()+" "):
+	case code == http.StatusUnauthorized,
+		code == http.StatusForbidden && strings.Contains(err.Error(), " cannot "+v.String()+" "):
 		return Denied
 	case code == http.StatusTooManyRequests, code == http.StatusConflict:
 		return Busy

@@ -40,12 +40,18 @@ func TestWhatAnErrorMeans(t *testing.T) {
 		{verbPatch, errors.New("testing value /spec failed: test failed"), Race, ""},
 		{verbPatch, apierrors.NewInvalid(schema.GroupKind{}, "pool", nil), Rejected, ""},
 		{verbCreate, apierrors.NewAlreadyExists(leases, "pool"), Race, ""},
-		{verbCreate, apierrors.NewNotFound(schema.GroupResource{Resource: "namespaces"}, "ns"), Permanent, "namespace is missing"},
+		{verbCreate, apierrors.NewNotFound(schema.GroupResource{Resource: "namespaces"},
+			"ns"), Permanent, "namespace is missing"},
 		{verbDelete, apierrors.NewConflict(leases, "pool", nil), Race, ""},
 		{verbPatch, apierrors.NewUnauthorized("expired"), Denied, "credentials"},
 		{verbPatch, forbidden(`User "u" cannot patch resource "leases"`), Denied, `needs the verb "patch"`},
 		{verbCreate, forbidden("exceeded quota: q"), Permanent, "ResourceQuota"},
-		{verbCreate, forbidden("cannot set blockOwnerDeletion if an ownerReference refers to a resource you can't set finalizers on"), Permanent, "BlockOwnerDeletion"},
+		{
+			verbCreate,
+			forbidden(
+				"cannot set blockOwnerDeletion if an ownerReference refers to a resource you can't set finalizers on"),
+			Permanent, "BlockOwnerDeletion",
+		},
 		{verbPatch, forbidden("cannot set an ownerRef on a resource you can't delete"), Permanent, `"delete"`},
 		{verbPatch, forbidden(`admission webhook "w" denied the request`), Permanent, "admission"},
 		{verbGet, apierrors.NewServiceUnavailable("starting"), Transient, ""},
@@ -55,8 +61,10 @@ func TestWhatAnErrorMeans(t *testing.T) {
 		{verbGet, errors.New("boom"), Unknown, ""},
 	} {
 		e := &Error{verb: c.verb, fault: classify(c.verb, c.err), err: c.err}
-		if advice := e.advice(); e.fault != c.fault || !strings.Contains(advice, c.advice) || c.advice == "" && advice != "" {
-			t.Errorf("%v, %v: got %v with the advice %q, want %v with %q", c.verb, c.err, e.fault, advice, c.fault, c.advice)
+		if advice := e.advice(); e.fault != c.fault || !strings.Contains(advice, c.advice) ||
+			c.advice == "" && advice != "" {
+			t.Errorf("%v, %v: got %v with the advice %q, want %v with %q",
+				c.verb, c.err, e.fault, advice, c.fault, c.advice)
 		}
 		if e.fault == Transient && (apierrors.IsNotFound(e) || apierrors.IsAlreadyExists(e)) {
 			t.Errorf("%v, %v: a caller would take it for the server's word", c.verb, c.err)
@@ -86,7 +94,8 @@ func TestWhatTheClocksSay(t *testing.T) {
 		{"the server spoke long ago", ahead(time.Minute, time.Hour), nil, "0s 0s 0s false false"},
 	} {
 		now := reckon(local, c.server, c.date)
-		if got := fmt.Sprint(now.Stamp.Sub(local), now.Earliest.Sub(local), now.Latest.Sub(local), now.Checked, now.Disputed); got != c.want {
+		if got := fmt.Sprint(now.Stamp.Sub(local), now.Earliest.Sub(local), now.Latest.Sub(local), now.Checked,
+			now.Disputed); got != c.want {
 			t.Errorf("%s: got %s, want %s", c.name, got, c.want)
 		}
 	}

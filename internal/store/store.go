@@ -63,7 +63,9 @@ func (s *Store) Suspect(sent time.Time) {
 
 // Get reads a Lease from the server, never from a cache. That it does not exist is no error.
 func (s *Store) Get(ctx context.Context, key types.NamespacedName) (record.Record, error) {
-	r, err := s.lease(ctx, verbGet, key, func(ctx context.Context) (*coordinationv1.Lease, error) { return s.backend.get(ctx, key) })
+	r, err := s.lease(ctx, verbGet, key, func(ctx context.Context) (*coordinationv1.Lease, error) {
+		return s.backend.get(ctx, key)
+	})
 	if FaultOf(err) == Race {
 		return record.Absent(key), nil
 	}
@@ -90,7 +92,9 @@ func (s *Store) CheckClock(ctx context.Context, r record.Record) error {
 	return err
 }
 
-func (s *Store) send(ctx context.Context, key types.NamespacedName, w *record.Write, dryRun []string) (record.Record, error) {
+func (s *Store) send(
+	ctx context.Context, key types.NamespacedName, w *record.Write, dryRun []string,
+) (record.Record, error) {
 	v, sent := verbPatch, time.Now()
 	if w.Create != nil {
 		v = verbCreate
@@ -112,7 +116,9 @@ func (s *Store) send(ctx context.Context, key types.NamespacedName, w *record.Wr
 }
 
 // List reads one page of the Leases in a namespace.
-func (s *Store) List(ctx context.Context, namespace string, opts metav1.ListOptions) (*coordinationv1.LeaseList, error) {
+func (s *Store) List(
+	ctx context.Context, namespace string, opts metav1.ListOptions,
+) (*coordinationv1.LeaseList, error) {
 	return request(ctx, s, verbList, namespace, func(ctx context.Context) (*coordinationv1.LeaseList, error) {
 		list, err := s.backend.list(ctx, namespace, opts)
 		if err != nil {
@@ -120,7 +126,8 @@ func (s *Store) List(ctx context.Context, namespace string, opts metav1.ListOpti
 		}
 		for i := range list.Items {
 			if got := list.Items[i].Namespace; got != namespace {
-				return nil, Final(fmt.Errorf("the client is confined to the namespace %q: use one that can reach %q", got, namespace))
+				return nil, Final(fmt.Errorf("the client is confined to the namespace %q: use one that can reach %q",
+					got, namespace))
 			}
 		}
 		return list, nil
@@ -146,7 +153,9 @@ func (s *Store) lease(
 }
 
 // request runs send on a goroutine of its own, so that a client that ignores ctx cannot hold up the caller.
-func request[T any](ctx context.Context, s *Store, v verb, namespace string, send func(context.Context) (T, error)) (T, error) {
+func request[T any](
+	ctx context.Context, s *Store, v verb, namespace string, send func(context.Context) (T, error),
+) (T, error) {
 	type result struct {
 		value T
 		err   error

@@ -162,7 +162,9 @@ func (r *retrier) linger(ctx context.Context) (context.Context, func()) {
 
 // attempt makes one request, and sends it again for as long as it goes unanswered, if the Policy hedges. It
 // returns the first answer, and whether more than one was sent.
-func attempt[T any](ctx context.Context, r *retrier, send func(context.Context) (T, error)) (_ T, hedged bool, _ error) {
+func attempt[T any](
+	ctx context.Context, r *retrier, send func(context.Context) (T, error),
+) (_ T, hedged bool, _ error) {
 	type answer struct {
 		value T
 		err   error
@@ -221,10 +223,13 @@ func fetch[T any](ctx context.Context, r *retrier, read func(context.Context) (T
 }
 
 // List reads one page of the Leases in a namespace.
-func List(ctx context.Context, s *store.Store, namespace string, opts metav1.ListOptions) (*coordinationv1.LeaseList, error) {
-	return fetch(ctx, newRetrier(ctx, Brief(), s, namespace), func(ctx context.Context) (*coordinationv1.LeaseList, error) {
-		return s.List(ctx, namespace, opts)
-	})
+func List(
+	ctx context.Context, s *store.Store, namespace string, opts metav1.ListOptions,
+) (*coordinationv1.LeaseList, error) {
+	return fetch(ctx, newRetrier(ctx, Brief(), s, namespace),
+		func(ctx context.Context) (*coordinationv1.LeaseList, error) {
+			return s.List(ctx, namespace, opts)
+		})
 }
 
 // UntilWon calls try until it wins its race or fails, with a growing pause in between.

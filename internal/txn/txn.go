@@ -182,7 +182,8 @@ func (r *run) askTime(ctx context.Context, w *record.Write) error {
 	case fault == store.Race:
 		r.View = r.Stale()
 		return r.retry.afterRace(ctx)
-	case fault == store.Rejected, fault == store.Permanent && apierrors.IsForbidden(err), fault == store.Denied && w.Delete != nil:
+	case fault == store.Rejected, fault == store.Permanent && apierrors.IsForbidden(err),
+		fault == store.Denied && w.Delete != nil:
 		// Admission refuses the question, or Prune's role does. With no second clock, a hold can only be outwaited.
 		r.askedTime, r.lease.Skew = true, record.Forever
 		return nil

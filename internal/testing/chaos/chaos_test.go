@@ -202,7 +202,8 @@ func TestChaos(t *testing.T) {
 	format2 := book.count(func(h *hold) bool { return h.by.format == 2 })
 	t.Logf("faults %v: %d holds (%d reads, %d permits, %d by format 1, %d by format 2), %d acknowledged writes, %d losses signalled, "+
 		"%d stale accesses refused, %d overlaps under a freeze",
-		counts, len(book.holds), reads, permitted, format1, format2, len(book.acks), book.losses, resource.refused, overlaps)
+		counts, len(book.holds), reads, permitted, format1, format2, len(book.acks), book.losses,
+		resource.refused, overlaps)
 	if min(resource.refused, book.losses, overlaps, reads, permitted, format1, format2) == 0 {
 		t.Error("the faults are too gentle to show anything")
 	}

@@ -113,8 +113,10 @@ func (l *ledger) checkHolds(t *testing.T) (overlaps int) {
 		}
 		if !next.IsZero() && h.ended.After(next) {
 			overlaps++
-			if !slices.ContainsFunc(h.by.freezes, func(f span) bool { return f.from.Before(next) && h.ended.Before(f.to.Add(thaw)) }) {
-				t.Errorf("the hold with token %d lasted %v into a later one, and was not frozen", token, h.ended.Sub(next))
+			if !slices.ContainsFunc(h.by.freezes,
+				func(f span) bool { return f.from.Before(next) && h.ended.Before(f.to.Add(thaw)) }) {
+				t.Errorf("the hold with token %d lasted %v into a later one, and was not frozen",
+					token, h.ended.Sub(next))
 			}
 		}
 		if !next.IsZero() && h.reentry.After(next) {

@@ -63,7 +63,8 @@ func Test(t *testing.T, want string, story Story, configure ...func(*envtest.Env
 	t.Helper()
 	testenv.NeedServer(t)
 	var out strings.Builder
-	if err := tell(t.Context(), &out, story, configure); err != nil || strings.TrimSpace(out.String()) != strings.TrimSpace(want) {
+	if err := tell(t.Context(), &out, story, configure); err != nil ||
+		strings.TrimSpace(out.String()) != strings.TrimSpace(want) {
 		t.Fatalf("error %v, and the output\n%s\nwant%s", err, &out, want)
 	}
 }
@@ -96,7 +97,9 @@ func tell(ctx context.Context, out io.Writer, story Story, configure []func(*env
 
 // Until waits for done to report true or fail.
 func Until(ctx context.Context, done func() (bool, error)) error {
-	return wait.PollUntilContextCancel(ctx, 20*time.Millisecond, true, func(context.Context) (bool, error) { return done() })
+	return wait.PollUntilContextCancel(ctx, 20*time.Millisecond, true, func(context.Context) (bool, error) {
+		return done()
+	})
 }
 
 // Serve runs a manager or a server in the background. stop ends it, and returns its error.

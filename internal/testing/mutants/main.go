@@ -106,7 +106,8 @@ func (m mutant) build(ctx context.Context, dir string) (string, error) {
 	if err = errors.Join(err, marshalErr, os.WriteFile(path, text, 0o600)); err != nil {
 		return "", err
 	}
-	build := exec.CommandContext(ctx, "go", "test", "-c", "-vet=off", "-ldflags=-s -w", "-overlay", path, "-o", program, "./internal/testing/sim")
+	build := exec.CommandContext(ctx, "go", "test", "-c", "-vet=off", "-ldflags=-s -w", "-overlay", path, "-o", program,
+		"./internal/testing/sim")
 	if out, err := build.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("STALE: it does not compile:\n%s", out)
 	}
@@ -141,7 +142,8 @@ func (m mutant) try(ctx context.Context, test string) (string, error) {
 				again++
 			}
 		}
-		findings = append(findings, fmt.Sprintf("seed %s, again %d times in %d: %s", found[1], again, replays, found[2]))
+		findings = append(findings,
+			fmt.Sprintf("seed %s, again %d times in %d: %s", found[1], again, replays, found[2]))
 		if again >= minReplays {
 			return strings.Join(findings, "; then "), nil
 		}

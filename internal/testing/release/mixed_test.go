@@ -48,7 +48,10 @@ func newCluster(t *testing.T) cluster {
 	t.Parallel()
 	plane := testenv.Shared(t)
 	ns := plane.Namespace(t)
-	return cluster{t, plane.User(t, ns, testenv.LeaseRule("get", "list", "create", "patch", "watch", "delete")), types.NamespacedName{Namespace: ns, Name: "pool"}}
+	return cluster{
+		t, plane.User(t, ns, testenv.LeaseRule("get", "list", "create", "patch", "watch", "delete")),
+		types.NamespacedName{Namespace: ns, Name: "pool"},
+	}
 }
 
 func (c cluster) must(err error) {
@@ -181,7 +184,9 @@ func TestEachHonoursAndContinuesTheOthersClaim(t *testing.T) {
 
 func TestEachHonoursTheOthersNames(t *testing.T) {
 	bothWays(t, func(c cluster, first, second release.Version) {
-		ctx, ns, one, two := c.Context(), c.key.Namespace, types.NamespacedName{Name: "one"}, types.NamespacedName{Name: "two"}
+		ctx, ns, one, two := c.Context(), c.key.Namespace, types.NamespacedName{Name: "one"}, types.NamespacedName{
+			Name: "two",
+		}
 		a, _ := c.connect(first, "a", time.Hour)
 		b, _ := c.connect(second, "b", time.Hour)
 		c.must(a.Names.Register(ctx, ns, "shop", one))
@@ -293,7 +298,8 @@ func TestAReleaseReadsAClaimWithDataAsHeld(t *testing.T) {
 			node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "n", UID: "1"}}
 			opts := []leaselock.Option{
 				leaselock.WithTTL(time.Hour), leaselock.WithData(map[string]string{"k": "v"}),
-				leaselock.WithHolderObject(node, scheme.Scheme, controllerfake.NewClientBuilder().WithObjects(node).Build()),
+				leaselock.WithHolderObject(node, scheme.Scheme,
+					controllerfake.NewClientBuilder().WithObjects(node).Build()),
 			}
 			_, err := present.Claim(ctx, c.key, "machine", append(opts, leaselock.WithLimit(2))...)
 			c.must(err)
@@ -305,7 +311,8 @@ func TestAReleaseReadsAClaimWithDataAsHeld(t *testing.T) {
 			c.shows(old, "machine")
 			c.wantErr(old.Claim(ctx, c.key, "other", nil), old.ErrHeld)
 			c.must(old.Claim(ctx, c.key, "machine", nil))
-			if s, err := present.Inspect(ctx, c.key); err != nil || s.Holder != "machine" || (s.Data != nil) != keepsData {
+			if s, err := present.Inspect(ctx, c.key); err != nil || s.Holder != "machine" ||
+				(s.Data != nil) != keepsData {
 				t.Fatalf("after the release's renewal got %+v and %v", s, err)
 			}
 		})

@@ -59,7 +59,9 @@ func addShares(to *Client, from any) {
 		Slot(context.Context) (int, bool)
 	}
 	if c, ok := from.(semaphores); ok {
-		to.NewSemaphore = func(key types.NamespacedName, limit int) (Locker, error) { return c.NewSemaphore(key, limit) }
+		to.NewSemaphore = func(key types.NamespacedName, limit int) (Locker, error) {
+			return c.NewSemaphore(key, limit)
+		}
 		to.Slot = func(ctx context.Context, l Locker) (int, bool) { return l.(share).Slot(ctx) }
 	}
 }

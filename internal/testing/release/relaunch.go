@@ -120,7 +120,8 @@ func sourcesOf(ctx context.Context, root string, format int, name string) (map[s
 	adapter += fmt.Sprintf("\nfunc init() { Released[%d] = %s }\n", format, name)
 	sources := map[string]string{name + ".go": adapter}
 
-	archive, err := output(ctx, "git", "-C", root, "archive", "--format=zip", commits[format], ":(glob)*.go", "internal")
+	archive, err := output(ctx, "git", "-C", root, "archive", "--format=zip", commits[format], ":(glob)*.go",
+		"internal")
 	if err != nil {
 		return nil, err
 	}

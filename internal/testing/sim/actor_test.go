@@ -256,7 +256,8 @@ func (s *section) report(began int64, k kind, err error) {
 		s.lastGood.Store(began)
 	}
 	s.record(began, step{
-		actor: s.name, key: s.key, kind: k, hold: s.id, grant: s.grantIn(s.held, s.l), depth: s.api.Depth(s.held), text: fmt.Sprint(err),
+		actor: s.name, key: s.key, kind: k, hold: s.id, grant: s.grantIn(s.held, s.l), depth: s.api.Depth(s.held),
+		text: fmt.Sprint(err),
 	})
 }
 

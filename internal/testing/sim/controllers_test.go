@@ -108,7 +108,8 @@ func (f *fleet) startReplica(ctx context.Context, id uint64) {
 	c, err := controller.NewUnmanaged("sim", controller.Options{
 		SkipNameValidation: ptr.To(true), Logger: logr.Discard(),
 		UsePriorityQueue: ptr.To(d.oneIn(2)), MaxConcurrentReconciles: 1 + d.below(8),
-		RateLimiter: workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](5*time.Millisecond, time.Minute),
+		RateLimiter: workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](5*time.Millisecond,
+			time.Minute),
 		Reconciler: waits.Wrap(reconcile.Func(func(ctx context.Context, req reconcile.Request) (reconcile.Result, error) {
 			if j := r.jobs[req.Name]; j != nil {
 				return reconcile.Result{}, j.reconcile(ctx)

@@ -33,7 +33,9 @@ func (w *world) runUnequal(t *testing.T) {
 	race := &race{world: w}
 	for id := range 2 + d.uint64()%2 {
 		l, limit, _ := race.join(1+id, d.upTo(3*time.Millisecond), limits)
-		do := []func(context.Context, leaselock.Locker, func(context.Context) error) error{leaselock.Do, leaselock.TryDo}[d.below(2)]
+		do := []func(context.Context, leaselock.Locker, func(context.Context) error) error{
+			leaselock.Do, leaselock.TryDo,
+		}[d.below(2)]
 		own := newDice(w.seed, 1+id)
 		ctx := chance.With(rivals, own.uint64)
 		w.actors.Go(func() {

@@ -174,7 +174,8 @@ func (h *history) checkLinearizable() {
 	}
 	for key, ops := range byKey {
 		if !porcupine.CheckOperations(model, ops) {
-			h.violations = append(h.violations, "VIOLATION: the history of "+key+" is not that of a fenced reentrant lock")
+			h.violations = append(h.violations,
+				"VIOLATION: the history of "+key+" is not that of a fenced reentrant lock")
 		}
 	}
 }
@@ -187,7 +188,8 @@ func (h *history) String() string {
 		if s.kind != remark {
 			s.text = fmt.Sprintf("hold=%d %+v depth=%d %s", s.hold, s.grant, s.depth, s.text)
 		}
-		lines = append(lines, fmt.Sprintf("%8.3fs [%d,%d] %s %s %s %s", s.at.Seconds(), op.Call, op.Return, s.actor, s.key, s.kind, s.text))
+		lines = append(lines, fmt.Sprintf("%8.3fs [%d,%d] %s %s %s %s",
+			s.at.Seconds(), op.Call, op.Return, s.actor, s.key, s.kind, s.text))
 	}
 	return strings.Join(lines, "\n")
 }

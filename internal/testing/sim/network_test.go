@@ -128,7 +128,9 @@ func (n *network) carry(c testenv.Call) (*http.Response, error) {
 	case !n.pass(d):
 		return c.Swallow()
 	case n.proxyAnswers(0):
-		return c.Answer([]int{http.StatusNotFound, http.StatusNotFound, http.StatusConflict, http.StatusBadGateway}[d.below(4)], "no backend")
+		return c.Answer(
+			[]int{http.StatusNotFound, http.StatusNotFound, http.StatusConflict, http.StatusBadGateway}[d.below(4)],
+			"no backend")
 	case c.Verb == "watch" && n.polls:
 		return c.Fail(forbidden(c.Verb))
 	case n.faulty(d):
@@ -139,14 +141,16 @@ func (n *network) carry(c testenv.Call) (*http.Response, error) {
 	}
 	resp, err := c.Send()
 	time.Sleep(d.upTo(5 * time.Millisecond))
-	if err == nil && resp.StatusCode == http.StatusOK && bytes.Contains(c.Body, []byte("queue-")) && strings.HasSuffix(c.Req.URL.Query().Get("fieldManager"), "-queue") {
+	if err == nil && resp.StatusCode == http.StatusOK && bytes.Contains(c.Body, []byte("queue-")) &&
+		strings.HasSuffix(c.Req.URL.Query().Get("fieldManager"), "-queue") {
 		n.onJoin()
 	}
 	return resp, err
 }
 
 func forbidden(verb string) *apierrors.StatusError {
-	return apierrors.NewForbidden(coordinationv1.Resource("leases"), "", errors.New(`User "sim" cannot `+verb+` resource "leases"`))
+	return apierrors.NewForbidden(coordinationv1.Resource("leases"), "",
+		errors.New(`User "sim" cannot `+verb+` resource "leases"`))
 }
 
 func (n *network) disturb(c testenv.Call, d *dice) (*http.Response, error) {

@@ -100,11 +100,13 @@ func (w *world) admit(lease *coordinationv1.Lease, opts memstore.Options) {
 	}
 	sameHolder := holder == ptr.Deref(before.Spec.HolderIdentity, "")
 	// Format 1 leaves the label behind, and writes no terms.
-	if lease.Labels["leaselock/turn"] != "" && !sameHolder && lease.Annotations["leaselock/terms"] != before.Annotations["leaselock/terms"] {
+	if lease.Labels["leaselock/turn"] != "" && !sameHolder &&
+		lease.Annotations["leaselock/terms"] != before.Annotations["leaselock/terms"] {
 		if before.Spec.HolderIdentity != nil {
 			w.totals.handOvers.Add(1)
 		}
-		if !slices.ContainsFunc(slices.Collect(maps.Values(before.Annotations)), func(text string) bool { return strings.Contains(text, " "+holder+" ") }) {
+		if !slices.ContainsFunc(slices.Collect(maps.Values(before.Annotations)),
+			func(text string) bool { return strings.Contains(text, " "+holder+" ") }) {
 			w.violate("the Lease was handed to a waiter that had left the queue")
 		}
 	}
@@ -139,9 +141,15 @@ func (w *world) operate(ctx context.Context, p *process) func(*dice, string) {
 		if len(seen.Shares) > 0 {
 			seen = seen.Shares[d.below(len(seen.Shares))]
 		}
-		stands := slices.ContainsFunc(append(now.Shares, now), func(s leaselock.Status) bool { return s.Holder == seen.Holder })
-		if _, gone := w.gone.Load(seen.Holder); seenErr == nil && nowErr == nil && seen.Holder != terraform && (name || gone || !stands) {
-			w.record(began, step{actor: "operator", key: key, kind: remark, text: fmt.Sprint("force ", seen.Holder, ": ", p.client.ForceRelease(ctx, seen))})
+		stands := slices.ContainsFunc(append(now.Shares, now), func(s leaselock.Status) bool {
+			return s.Holder == seen.Holder
+		})
+		if _, gone := w.gone.Load(seen.Holder); seenErr == nil && nowErr == nil && seen.Holder != terraform &&
+			(name || gone || !stands) {
+			w.record(began, step{
+				actor: "operator", key: key, kind: remark,
+				text: fmt.Sprint("force ", seen.Holder, ": ", p.client.ForceRelease(ctx, seen)),
+			})
 		}
 	}
 }

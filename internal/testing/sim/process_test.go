@@ -86,19 +86,26 @@ func (w *world) wrongClocks(d *dice) testenv.Clocks {
 	return testenv.Clocks{}
 }
 
-var presentAPI = &release.Client{ErrLost: leaselock.ErrLost, ErrNotHeld: leaselock.ErrNotHeld, Token: leaselock.Token, Depth: leaselock.Depth}
+var presentAPI = &release.Client{
+	ErrLost: leaselock.ErrLost, ErrNotHeld: leaselock.ErrNotHeld, Token: leaselock.Token, Depth: leaselock.Depth,
+}
 
 func (w *world) newProcess(id uint64, identity string) *process {
 	d := newDice(w.seed, 10*id)
 	p := &process{
 		world: w, api: presentAPI, ttl: maxTTL - time.Duration(d.below(3))*time.Second,
-		net:   &network{world: w, id: id, polls: d.oneIn(5), latency: time.Duration(d.below(3)) * 10 * time.Millisecond, onJoin: func() {}},
+		net: &network{
+			world: w, id: id, polls: d.oneIn(5), latency: time.Duration(d.below(3)) * 10 * time.Millisecond,
+			onJoin: func() {},
+		},
 		locks: map[string][]limited{}, sharedCount: map[string]*leaselock.Lock{}, batched: map[string]*leaselock.Lock{},
 	}
 	cfg := w.config(p.net, w.wrongClocks(d), true)
 	if w.hazards.released && id != operatorID && d.oneIn(2) {
 		var err error
-		p.api, err = release.Released[release.Formats[d.below(len(release.Formats))]](cfg, release.Options{Identity: identity, TTL: p.ttl, Skew: maxSkew})
+		p.api, err = release.Released[release.Formats[d.below(len(release.Formats))]](cfg, release.Options{
+			Identity: identity, TTL: p.ttl, Skew: maxSkew,
+		})
 		w.must(err)
 		for _, key := range w.keys {
 			for _, limit := range w.limits {
@@ -120,7 +127,8 @@ func (w *world) newProcess(id uint64, identity string) *process {
 	p.names, err = p.client.NewRegistry(nameFormat.EntityType)
 	w.must(err)
 	for _, key := range w.keys {
-		opts := sometimes(d, leaselock.WithDeleteOnRelease(), leaselock.WithoutKeepAlive(), leaselock.WithRenewBelow(p.ttl/2))
+		opts := sometimes(d, leaselock.WithDeleteOnRelease(), leaselock.WithoutKeepAlive(),
+			leaselock.WithRenewBelow(p.ttl/2))
 		for _, limit := range w.limits {
 			l, err := p.client.NewLock(leaseKey(key), opts...)
 			if limit > 0 {

@@ -38,7 +38,9 @@ func newProgram(d *dice, keys []string, limits []int) program {
 	free := slices.Clone(keys)
 	for n := 1 + d.below(4); len(p) < n && len(free) > 0; {
 		i := d.below(len(free))
-		a := ask{kind: askKind(d.below(4)), keys: []string{free[i]}, limit: limits[d.below(len(limits))], nested: d.oneIn(3)}
+		a := ask{
+			kind: askKind(d.below(4)), keys: []string{free[i]}, limit: limits[d.below(len(limits))], nested: d.oneIn(3),
+		}
 		switch {
 		case a.kind == askAll && len(free) > 1:
 			a.keys = append(a.keys, free[(i+1)%len(free)])

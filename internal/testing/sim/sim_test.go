@@ -73,7 +73,8 @@ type hazards struct {
 	wrongClock                                     clockSort
 	staleReads, proxyAnswers, webhook              bool
 	gitOps, stateLock, finalizers, operator, names bool
-	released                                       bool // the releases; format 1 survives none of the others but stale reads
+	// the releases; format 1 survives none of the others but stale reads
+	released bool
 }
 
 func chooseHazards(d *dice) hazards {
@@ -126,7 +127,8 @@ func (w *world) run(t *testing.T) {
 	w.t, w.start, w.inside, w.stored = t, time.Now(), map[string][]insider{}, map[string]*coordinationv1.Lease{}
 	w.store.Mutate, w.hazards = w.admit, chooseHazards(d)
 	w.keys, w.limits = []string{"x", "y"}[:1+d.below(2)], [][]int{{0}, {0}, {2}, {0, 64, 64}, {0, 2, 3}}[d.below(5)]
-	w.faultRate, w.quickHolds, w.luck, w.pause = 2+d.below(35), 4+d.below(12), 4+d.below(20), time.Second+d.upTo(time.Second)
+	w.faultRate, w.quickHolds, w.luck, w.pause = 2+d.below(35), 4+d.below(12), 4+d.below(20), time.Second+
+		d.upTo(time.Second)
 	w.bursts = d.oneIn(2)
 	if w.bursts {
 		w.keys, w.faultRate = w.keys[:1], w.faultRate/3
@@ -161,7 +163,8 @@ func (w *world) run(t *testing.T) {
 
 func (w *world) startOthers(ctx context.Context) {
 	if w.hazards.names {
-		names, err := w.connect(w.config(&network{world: w}, testenv.Clocks{}, false), false).NewRegistry(nameFormat.EntityType)
+		names, err := w.connect(w.config(&network{world: w}, testenv.Clocks{}, false), false).
+			NewRegistry(nameFormat.EntityType)
 		w.must(err)
 		w.must(names.Register(ctx, namespace, "a", renamer))
 	}
@@ -200,7 +203,8 @@ func (w *world) check(t *testing.T, name string, run func(*world, *testing.T)) {
 	defer func() {
 		if left := recover(); left != nil {
 			stacks := make([]byte, 1<<20)
-			w.violations = append(w.violations, fmt.Sprint("VIOLATION: ", left), string(stacks[:runtime.Stack(stacks, true)]))
+			w.violations = append(w.violations, fmt.Sprint("VIOLATION: ", left),
+				string(stacks[:runtime.Stack(stacks, true)]))
 		}
 		w.checkLinearizable()
 		if len(w.violations) > 0 {
@@ -236,8 +240,10 @@ func simulate(t *testing.T, run func(*world, *testing.T), report func(*totals)) 
 func TestSimulation(t *testing.T) {
 	simulate(t, (*world).run, func(sum *totals) {
 		t.Logf("%d requests, %d faults, %d crashes, %d holds (%d lost), %d hand-overs, %d turns, %d Claim terms, "+
-			"%d uses of names, %d batched holds", sum.requests.Load(), sum.faults.Load(), sum.crashes.Load(), sum.holds.Load(),
-			sum.losses.Load(), sum.handOvers.Load(), sum.turns.Load(), sum.claims.Load(), sum.names.Load(), sum.batched.Load())
+			"%d uses of names, %d batched holds", sum.requests.Load(), sum.faults.Load(), sum.crashes.Load(),
+			sum.holds.Load(),
+			sum.losses.Load(), sum.handOvers.Load(), sum.turns.Load(), sum.claims.Load(), sum.names.Load(),
+			sum.batched.Load())
 		rarest := min(sum.crashes.Load(), sum.losses.Load(), sum.claims.Load(), sum.turns.Load(), sum.handOvers.Load())
 		if *schedules >= defaultSchedules && !t.Failed() && rarest == 0 {
 			t.Error("the schedules are too gentle to show anything")

@@ -112,7 +112,8 @@ func install(ctx context.Context, root string, want *version.Version, progress i
 
 func mambaInstall(ctx context.Context, root string, want *version.Version) error {
 	out, err := exec.CommandContext(ctx, "micromamba", "create", "--yes", "--quiet", "--prefix", root,
-		"--override-channels", "--channel", "conda-forge", "kubernetes-server="+want.String(), "kubernetes-client", "etcd").CombinedOutput()
+		"--override-channels", "--channel", "conda-forge", "kubernetes-server="+want.String(), "kubernetes-client",
+		"etcd").CombinedOutput()
 	if err != nil {
 		return fmt.Errorf("%w: %s", err, out)
 	}

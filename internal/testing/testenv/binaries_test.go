@@ -47,7 +47,9 @@ func releaseOf(t *testing.T, dir string) []byte {
 	archive := tar.NewWriter(zipper)
 	for _, name := range []string{"kube-apiserver", "etcd", "kubectl"} {
 		script := fmt.Sprintf("#!/bin/sh\nexec '%s' \"$@\"\n", filepath.Join(dir, name))
-		must(t, archive.WriteHeader(&tar.Header{Name: "controller-tools/envtest/" + name, Mode: 0o755, Size: int64(len(script))}))
+		must(t, archive.WriteHeader(&tar.Header{
+			Name: "controller-tools/envtest/" + name, Mode: 0o755, Size: int64(len(script)),
+		}))
 		_, err := io.WriteString(archive, script)
 		must(t, err)
 	}
@@ -66,7 +68,8 @@ func TestParallelFirstUsesDownloadOnce(t *testing.T) {
 	server := httptest.NewServer(mux)
 	defer server.Close()
 	mux.HandleFunc("/index", func(w http.ResponseWriter, _ *http.Request) {
-		fmt.Fprintf(w, "releases:\n  v1.34.1:\n    envtest-v1.34.1-%s-%s.tar.gz:\n      hash: %x\n      selfLink: %s/release\n",
+		fmt.Fprintf(w,
+			"releases:\n  v1.34.1:\n    envtest-v1.34.1-%s-%s.tar.gz:\n      hash: %x\n      selfLink: %s/release\n",
 			runtime.GOOS, runtime.GOARCH, sha512.Sum512(release), server.URL)
 	})
 	mux.HandleFunc("/release", func(w http.ResponseWriter, _ *http.Request) {
@@ -101,7 +104,8 @@ func TestNoBinariesIsAnErrorThatSaysWhatToDo(t *testing.T) {
 	freshMachine(t, server.URL)
 	for _, assets := range []string{"", t.TempDir()} {
 		t.Setenv("KUBEBUILDER_ASSETS", assets)
-		if _, err := testenv.Binaries(t.Context(), io.Discard); err == nil || !strings.Contains(err.Error(), "Set KUBEBUILDER_ASSETS") {
+		if _, err := testenv.Binaries(t.Context(), io.Discard); err == nil ||
+			!strings.Contains(err.Error(), "Set KUBEBUILDER_ASSETS") {
 			t.Fatalf("with KUBEBUILDER_ASSETS=%q got %v", assets, err)
 		}
 	}

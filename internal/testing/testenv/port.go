@@ -48,7 +48,9 @@ type Port struct {
 // Config returns a config whose requests go to the Port.
 func (p Port) Config() *rest.Config {
 	return &rest.Config{
-		Host: "http://memory.invalid", QPS: -1, Transport: p, ContentConfig: rest.ContentConfig{ContentType: runtime.ContentTypeProtobuf},
+		Host: "http://memory.invalid", QPS: -1, Transport: p, ContentConfig: rest.ContentConfig{
+			ContentType: runtime.ContentTypeProtobuf,
+		},
 	}
 }
 
@@ -85,7 +87,9 @@ func (p Port) serve(req *http.Request) (runtime.Object, error) {
 		body, _ = io.ReadAll(req.Body)
 	}
 	query, key := req.URL.Query(), keyIn(req)
-	opts := memstore.Options{Manager: cmp.Or(query.Get("fieldManager"), "test"), DryRun: query.Has("dryRun"), ClockAhead: p.Ahead.Server}
+	opts := memstore.Options{
+		Manager: cmp.Or(query.Get("fieldManager"), "test"), DryRun: query.Has("dryRun"), ClockAhead: p.Ahead.Server,
+	}
 	switch {
 	case req.Method == http.MethodPost:
 		lease := &coordinationv1.Lease{}
@@ -106,9 +110,13 @@ func (p Port) serve(req *http.Request) (runtime.Object, error) {
 	case req.Method == http.MethodDelete:
 		var del metav1.DeleteOptions
 		decode(body, &del)
-		return &metav1.Status{TypeMeta: metav1.TypeMeta{Kind: "Status", APIVersion: "v1"}, Status: metav1.StatusSuccess}, p.Store.Delete(key, del.Preconditions)
+		return &metav1.Status{TypeMeta: metav1.TypeMeta{
+			Kind: "Status", APIVersion: "v1",
+		}, Status: metav1.StatusSuccess}, p.Store.Delete(key, del.Preconditions)
 	case key.Name == "":
-		list := &coordinationv1.LeaseList{TypeMeta: metav1.TypeMeta{Kind: "LeaseList", APIVersion: coordinationv1.SchemeGroupVersion.String()}}
+		list := &coordinationv1.LeaseList{
+			TypeMeta: metav1.TypeMeta{Kind: "LeaseList", APIVersion: coordinationv1.SchemeGroupVersion.String()},
+		}
 		selector, err := labels.Parse(query.Get("labelSelector"))
 		if err != nil {
 			return nil, err
@@ -138,7 +146,8 @@ func (p Port) shown(lease *coordinationv1.Lease, err error) (runtime.Object, err
 func (p Port) watch(req *http.Request) (io.ReadCloser, error) {
 	query := req.URL.Query()
 	events, err := p.Store.Watch(req.Context(), keyIn(req).Namespace, metav1.ListOptions{
-		FieldSelector: query.Get("fieldSelector"), LabelSelector: query.Get("labelSelector"), ResourceVersion: query.Get("resourceVersion"),
+		FieldSelector: query.Get("fieldSelector"), LabelSelector: query.Get("labelSelector"),
+		ResourceVersion: query.Get("resourceVersion"),
 	})
 	if err != nil {
 		return nil, err
@@ -148,12 +157,15 @@ func (p Port) watch(req *http.Request) (io.ReadCloser, error) {
 		defer writer.Close()
 		send := func(e watch.Event) {
 			lease := shifted(e.Object.(*coordinationv1.Lease), -p.Ahead.Node)
-			data, err := (&metav1.WatchEvent{Type: string(e.Type), Object: runtime.RawExtension{Raw: encode(lease)}}).Marshal()
+			data, err := (&metav1.WatchEvent{
+				Type: string(e.Type), Object: runtime.RawExtension{Raw: encode(lease)},
+			}).Marshal()
 			if err != nil {
 				panic(err)
 			}
 			// The write fails once the reader has gone.
-			_, _ = writer.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(data))), data...)) //nolint:gosec // A Lease is small.
+			//nolint:gosec // A Lease is small.
+			_, _ = writer.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(data))), data...))
 		}
 		if p.Relay != nil {
 			p.Relay(req, events, send)

@@ -65,7 +65,8 @@ func (c Call) Fail(err interface{ Status() metav1.Status }) (*http.Response, err
 // Answer answers in plain text, as a proxy would.
 func (c Call) Answer(code int, text string) (*http.Response, error) {
 	return &http.Response{
-		StatusCode: code, Header: http.Header{"Content-Type": {"text/plain"}}, Body: io.NopCloser(strings.NewReader(text)), Request: c.Req,
+		StatusCode: code, Header: http.Header{"Content-Type": {"text/plain"}},
+		Body: io.NopCloser(strings.NewReader(text)), Request: c.Req,
 	}, nil
 }
 

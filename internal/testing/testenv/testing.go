@@ -85,7 +85,8 @@ func (p *Plane) NamedUser(tb testing.TB, name, namespace string, rules ...rbacv1
 	tb.Helper()
 	admin, meta := p.Clientset(), metav1.ObjectMeta{Name: "user-" + rand.String(10)}
 	rbac := admin.RbacV1()
-	_, err := rbac.Roles(namespace).Create(tb.Context(), &rbacv1.Role{ObjectMeta: meta, Rules: rules}, metav1.CreateOptions{})
+	_, err := rbac.Roles(namespace).Create(tb.Context(), &rbacv1.Role{ObjectMeta: meta, Rules: rules},
+		metav1.CreateOptions{})
 	if err != nil {
 		tb.Fatal(err)
 	}
@@ -100,7 +101,8 @@ func (p *Plane) NamedUser(tb testing.TB, name, namespace string, rules ...rbacv1
 	review := &authorizationv1.SubjectAccessReview{Spec: authorizationv1.SubjectAccessReviewSpec{
 		User: name,
 		ResourceAttributes: &authorizationv1.ResourceAttributes{
-			Namespace: namespace, Group: rules[0].APIGroups[0], Resource: rules[0].Resources[0], Verb: rules[0].Verbs[0],
+			Namespace: namespace, Group: rules[0].APIGroups[0], Resource: rules[0].Resources[0],
+			Verb: rules[0].Verbs[0],
 		},
 	}}
 	Eventually(tb, "the role to take effect", func() bool {
