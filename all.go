@@ -16,9 +16,10 @@ import (
 // All returns a Locker that holds every one of locks, or none. Kinds and Clients may be mixed.
 //
 // It takes them in the order of their keys, whatever order they are given in, so two Alls never deadlock.
-// The exception is one key in two clusters, which it takes in the order given. A
-// key that is given twice is taken once, exclusively or with the lowest limit. Its context carries every hold,
-// and ends when any is lost. Release frees them all, and joins the errors.
+// The exception is one key in two clusters, which it takes in the order given. A key that is given twice is
+// taken once, exclusively or with the lowest limit.
+//
+// Its context carries every hold, and ends when any is lost. Release frees them all, and joins the errors.
 //
 // With no Locks, or a nil one, its methods fail with [ErrInvalid].
 func All(locks ...*Lock) Locker {

@@ -108,7 +108,9 @@ func TestAnInterceptorSeesReadsAsGets(t *testing.T) {
 		var calls turns
 		a := e.peerOver(interceptor.NewClient(c, interceptor.Funcs{
 			Get: minimalInterceptor(&calls),
-			SubResourceGet: func(context.Context, client.Client, string, client.Object, client.Object, ...client.SubResourceGetOption) error {
+			SubResourceGet: func(
+				context.Context, client.Client, string, client.Object, client.Object, ...client.SubResourceGetOption,
+			) error {
 				calls.note("SubResourceGet")
 				return nil
 			},
@@ -118,10 +120,14 @@ func TestAnInterceptorSeesReadsAsGets(t *testing.T) {
 	}
 }
 
-type getInterceptor = func(context.Context, client.WithWatch, client.ObjectKey, client.Object, ...client.GetOption) error
+type getInterceptor = func(
+	context.Context, client.WithWatch, client.ObjectKey, client.Object, ...client.GetOption,
+) error
 
 func minimalInterceptor(calls *turns) getInterceptor {
-	return func(ctx context.Context, c client.WithWatch, key client.ObjectKey, obj client.Object, _ ...client.GetOption) error {
+	return func(
+		ctx context.Context, c client.WithWatch, key client.ObjectKey, obj client.Object, _ ...client.GetOption,
+	) error {
 		calls.note("Get")
 		return c.Get(ctx, key, obj)
 	}

@@ -29,8 +29,8 @@ type LabelLease struct {
 // also takes [WithRenewBelow] and [WithLabelKeys].
 func NewLabelLease(holder string, opts ...Option) (*LabelLease, error) {
 	// The default keys have no slash, which the labels of many clouds cannot hold.
-	s, err := settings{labelKeys: record.LabelKeys{Holder: "leaselock-holder", Expiry: "leaselock-expiry"}}.with(
-		atLabelLease, opts)
+	defaults := settings{labelKeys: record.LabelKeys{Holder: "leaselock-holder", Expiry: "leaselock-expiry"}}
+	s, err := defaults.with(atLabelLease, opts)
 	if err == nil {
 		err = checkLabelLease(holder, s)
 	}
@@ -41,8 +41,8 @@ func NewLabelLease(holder string, opts ...Option) (*LabelLease, error) {
 }
 
 func checkLabelLease(holder string, s settings) error {
-	if problem := cmp.Or(checkText("the holder", holder, maxHolder),
-		checkLabels(map[string]string{"holder": holder})); problem != "" {
+	problem := cmp.Or(checkText("the holder", holder, maxHolder), checkLabels(map[string]string{"holder": holder}))
+	if problem != "" {
 		return invalid("the holder is no label value, so pass it through SafeName: " + problem)
 	}
 	if s.ttl == 0 {

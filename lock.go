@@ -39,7 +39,8 @@ func TryDo(ctx context.Context, l Locker, fn func(ctx context.Context) error) er
 }
 
 func do(
-	ctx context.Context, l Locker, acquire func(Locker, context.Context) (context.Context, error), fn func(context.Context) error,
+	ctx context.Context, l Locker,
+	acquire func(Locker, context.Context) (context.Context, error), fn func(context.Context) error,
 ) (err error) {
 	if isNil(l) || fn == nil {
 		return failure("do", invalid("the Locker or the function is nil: pass both"))
@@ -167,7 +168,8 @@ func (l *Lock) Token(ctx context.Context) (int64, bool) {
 }
 
 // Slot returns the number of the share that ctx carries on this Lock's key. No other live share has that number,
-// and it is below the limit of the Lock that took the share. Slot returns false if ctx carries no hold there, or an exclusive one.
+// and it is below the limit of the Lock that took the share. Slot returns false if ctx carries no hold there,
+// or an exclusive one.
 func (l *Lock) Slot(ctx context.Context) (int, bool) {
 	if h := l.inUse(ctx); h != nil {
 		return h.Slot()

@@ -181,7 +181,10 @@ func TestAFailedTestInOtherWordsLeadsToARead(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				e := controllerEnv(t, controllerfake.NewClientBuilder().WithInterceptorFuncs(interceptor.Funcs{
-					Patch: func(ctx context.Context, c client.WithWatch, obj client.Object, p client.Patch, opts ...client.PatchOption) error {
+					Patch: func(
+						ctx context.Context, c client.WithWatch, obj client.Object, p client.Patch,
+						opts ...client.PatchOption,
+					) error {
 						if p.Type() == types.JSONPatchType && c.Patch(ctx, obj, p, opts...) != nil {
 							return reworded
 						}

@@ -35,7 +35,8 @@ func (c *Client) NewRegistry(entityType string, opts ...Option) (*Registry, erro
 	if strings.Contains(entityType+":", "::") {
 		return nil, failure("new registry",
 			invalid(
-				`the entity type has "::" in it or ends in ":", so its names could clash with another type's: rename it`))
+				`the entity type has "::" in it or ends in ":", `+
+					`so its names could clash with another type's: rename it`))
 	}
 	format := record.NameFormat{EntityType: entityType, Prefix: cmp.Or(s.namePrefix, record.Prefix)}
 	return &Registry{client: c, settings: s, format: format}, nil

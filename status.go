@@ -37,9 +37,8 @@ type Status struct {
 	// RenewAfter says when a holder should call again: after half the time that is left, or when
 	// [WithMaxHold] runs out. It is kept between 100 ms and 10 min so that it can serve as a RequeueAfter.
 	RenewAfter time.Duration
-	// Waiters names who is in the queue, the first first: a Lock's identity, or a Claim's holder.
-	// It shows at most 32, and
-	// one for each Client, however many of its goroutines wait.
+	// Waiters names who is in the queue, from the front: a Lock's identity, or a Claim's holder.
+	// It shows at most 32, and one for each Client, however many of its goroutines wait.
 	Waiters []string
 
 	// Shares describes each share on the Lease, in the order of their slots. The Lease's own Expires is then

@@ -32,7 +32,9 @@ import (
 func (e *env) webhook(mutate func(lease, old *coordinationv1.Lease)) {
 	e.Helper()
 	var called atomic.Bool
-	server := httptest.NewTLSServer(&admission.Webhook{Handler: admission.HandlerFunc(func(_ context.Context, req admission.Request) admission.Response {
+	server := httptest.NewTLSServer(&admission.Webhook{Handler: admission.HandlerFunc(func(
+		_ context.Context, req admission.Request,
+	) admission.Response {
 		var lease, old coordinationv1.Lease
 		_ = json.Unmarshal(req.OldObject.Raw, &old) // There is none on create.
 		if err := json.Unmarshal(req.Object.Raw, &lease); err != nil || lease.Name == "probe" {

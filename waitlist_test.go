@@ -54,7 +54,9 @@ func (e *env) controller(priorities bool, workers int, work func(ctx context.Con
 	c, err := controller.NewUnmanaged("test", controller.Options{
 		SkipNameValidation: ptr.To(true), UsePriorityQueue: &priorities, Logger: w.log.logger(),
 		MaxConcurrentReconciles: workers,
-		Reconciler: waits.Wrap(reconcile.Func(func(ctx context.Context, req reconcile.Request) (reconcile.Result, error) {
+		Reconciler: waits.Wrap(reconcile.Func(func(
+			ctx context.Context, req reconcile.Request,
+		) (reconcile.Result, error) {
 			w.runs.Add(1)
 			return reconcile.Result{}, work(ctx, req.Name)
 		})),
@@ -351,7 +353,9 @@ func TestAWaitlistUnderARealManager(t *testing.T) {
 			waits, mgr := leaselock.NewWaitlist(), e.manager(e.plane.Config(), manager.Options{})
 			must(t, builder.ControllerManagedBy(mgr).For(&corev1.ConfigMap{}).WatchesRawSource(waits).
 				WithOptions(controller.Options{UsePriorityQueue: &priorities}).
-				Complete(waits.Wrap(reconcile.Func(func(ctx context.Context, req reconcile.Request) (_ reconcile.Result, err error) {
+				Complete(waits.Wrap(reconcile.Func(func(
+					ctx context.Context, req reconcile.Request,
+				) (_ reconcile.Result, err error) {
 					if err = mgr.GetClient().Get(ctx, req.NamespacedName, &corev1.ConfigMap{}); err != nil {
 						return reconcile.Result{}, client.IgnoreNotFound(err)
 					}

@@ -64,13 +64,17 @@ func TestAPanicInTheClientReachesTheCaller(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var inPatch, inWatch atomic.Bool
 		e := controllerEnv(t, controllerfake.NewClientBuilder().WithInterceptorFuncs(interceptor.Funcs{
-			Patch: func(ctx context.Context, c client.WithWatch, obj client.Object, p client.Patch, opts ...client.PatchOption) error {
+			Patch: func(
+				ctx context.Context, c client.WithWatch, obj client.Object, p client.Patch, opts ...client.PatchOption,
+			) error {
 				if inPatch.Load() {
 					panic("boom")
 				}
 				return c.Patch(ctx, obj, p, opts...)
 			},
-			Watch: func(ctx context.Context, c client.WithWatch, list client.ObjectList, opts ...client.ListOption) (watch.Interface, error) {
+			Watch: func(
+				ctx context.Context, c client.WithWatch, list client.ObjectList, opts ...client.ListOption,
+			) (watch.Interface, error) {
 				if inWatch.Load() {
 					panic("boom")
 				}

@@ -112,7 +112,9 @@ func (t *trial) startReplica(ctx context.Context, r *rig, w way, id, workers int
 	}
 	pools := corev1client.NewForConfigOrDie(cfg).ConfigMaps(namespace)
 	var done sync.Map
-	var reconciler reconcile.Reconciler = reconcile.Func(func(ctx context.Context, req reconcile.Request) (reconcile.Result, error) {
+	var reconciler reconcile.Reconciler = reconcile.Func(func(
+		ctx context.Context, req reconcile.Request,
+	) (reconcile.Result, error) {
 		if _, again := done.Load(req); again {
 			return reconcile.Result{}, nil
 		}

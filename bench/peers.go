@@ -141,7 +141,9 @@ func joinElection(retry time.Duration) joiner {
 func (r *rig) newEtcdSession(ctx context.Context) (*concurrency.Session, error) {
 	c, err := clientv3.New(clientv3.Config{
 		Endpoints: []string{r.plane.Env.ControlPlane.Etcd.URL.String()}, Context: ctx, Logger: zap.NewNop(),
-		DialOptions: []grpc.DialOption{grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
+		DialOptions: []grpc.DialOption{grpc.WithContextDialer(func(
+			ctx context.Context, address string,
+		) (net.Conn, error) {
 			return r.dial(ctx, "tcp", address)
 		})},
 	})
@@ -167,7 +169,9 @@ func joinEtcd(ctx context.Context, r *rig, key types.NamespacedName, _ string) (
 	}, nil
 }
 
-type rawWrite func(context.Context, coordinationv1client.LeaseInterface, *coordinationv1.Lease) (*coordinationv1.Lease, error)
+type rawWrite func(
+	context.Context, coordinationv1client.LeaseInterface, *coordinationv1.Lease,
+) (*coordinationv1.Lease, error)
 
 // joinRaw is for one contender alone: it writes a holder, and takes it off again.
 //

@@ -5,8 +5,8 @@
 //	release := cluster.Hold(key) // The lock is busy until release is called.
 //
 // Unlike the fake clients, its store sets UIDs, honours preconditions and gives tokens that always rise. Unlike an
-// API server, it accepts a namespace that does not exist. It needs no binaries and does no waiting of its own, with or without testing/synctest. From Ginkgo,
-// pass GinkgoTB() to [New].
+// API server, it accepts a namespace that does not exist. It needs no binaries and does no waiting of its own, with
+// or without testing/synctest. From Ginkgo, pass GinkgoTB() to [New].
 package leaselocktest
 
 import (

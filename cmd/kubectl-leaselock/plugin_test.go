@@ -71,7 +71,9 @@ func (c *cluster) reach(server string) {
 	file, err := clientcmd.Load(c.plane.Env.KubeConfig)
 	c.must(err)
 	current := file.Contexts[file.CurrentContext]
-	file.Contexts["elsewhere"], current.Namespace, file.Clusters[current.Cluster].Server = current.DeepCopy(), c.namespace, server
+	file.Contexts["elsewhere"] = current.DeepCopy()
+	current.Namespace = c.namespace
+	file.Clusters[current.Cluster].Server = server
 	c.kubeconfig = filepath.Join(c.TempDir(), "kubeconfig")
 	c.must(clientcmd.WriteToFile(*file, c.kubeconfig))
 }

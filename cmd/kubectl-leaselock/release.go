@@ -58,8 +58,8 @@ func (in *invocation) release() *cobra.Command {
 		}
 
 		ended.Holds = []hold{holdOf(chosen[0])}
-		if err := printTable(os.Stderr,
-			append([][]string{{"Lease:", seen.Key.String()}}, ended.Holds[0].rows()...)); err != nil {
+		rows := append([][]string{{"Lease:", seen.Key.String()}}, ended.Holds[0].rows()...)
+		if err := printTable(os.Stderr, rows); err != nil {
 			return err
 		}
 		fmt.Fprintf(os.Stderr, "\n%s\n", risk)

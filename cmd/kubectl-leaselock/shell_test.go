@@ -131,12 +131,14 @@ const (
 var sameWithAndWithout = map[string]func(s *shell){
 	"streams are files": func(s *shell) {
 		s.press(
-			"echo rows >in; $RUN sh -c 'cat; echo oops >&2; exit 7' <in >out 2>err; echo \"$? $(cat out) $(cat err).\"\n")
+			"echo rows >in; $RUN sh -c 'cat; echo oops >&2; exit 7' <in >out 2>err; " +
+				"echo \"$? $(cat out) $(cat err).\"\n")
 		s.see("7 rows oops.")
 	},
 	"streams are the terminal": func(s *shell) {
 		s.press(
-			`$RUN sh -c 'test -t 0 -a -t 1 -a -t 2 && set -- $(cat /proc/$$/stat) && test $5 = $8 && echo front; read -r a; exit $a'` + "\n")
+			`$RUN sh -c 'test -t 0 -a -t 1 -a -t 2 && set -- $(cat /proc/$$/stat) && ` +
+				`test $5 = $8 && echo front; read -r a; exit $a'` + "\n")
 		s.see("front")
 		s.press("5\n")
 		s.ended(5)
@@ -175,7 +177,8 @@ var sameWithAndWithout = map[string]func(s *shell){
 	},
 	"Ctrl-C comes once": func(s *shell) {
 		s.press(
-			`cat /dev/null | $RUN bash -c 'trap "n=\$((n+1))" INT; echo ready; until ((n)); do sleep .05; done; sleep .5; exit $n'` + "\n")
+			`cat /dev/null | $RUN bash -c 'trap "n=\$((n+1))" INT; echo ready; until ((n)); ` +
+				`do sleep .05; done; sleep .5; exit $n'` + "\n")
 		s.see("ready")
 		s.press(ctrlC)
 		s.ended(1)
@@ -293,7 +296,8 @@ func TestACommandBehavesTheSameWithRunAsWithout(t *testing.T) {
 func TestTheLockIsHeldUntilTheWholeGroupHasGone(t *testing.T) {
 	s := newCluster(t).shell(underLock(""))
 	s.press(
-		`echo 'trap "echo flushing; until test -e go; do sleep .05; done; exit" TERM; echo ready; while :; do sleep .05; done' >child` + "\n")
+		`echo 'trap "echo flushing; until test -e go; do sleep .05; done; exit" TERM; echo ready; ` +
+			`while :; do sleep .05; done' >child` + "\n")
 	s.press("$RUN sh -c 'sh child; true' &\n")
 	s.see("ready")
 	s.press("kill $!\n")

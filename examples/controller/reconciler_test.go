@@ -102,7 +102,9 @@ func TestAStaleCacheGivesNoDuplicate(t *testing.T) {
 	cluster, server, cache := leaselocktest.New(t), newObjects(), newObjects()
 	expect(t, newReconciler(cluster, server), "a", nil, "10.0.0.1")
 	r := reconciler{locks: cluster.Client(), Client: leaselock.Guard(interceptor.NewClient(server, interceptor.Funcs{
-		Get: func(ctx context.Context, _ client.WithWatch, key client.ObjectKey, obj client.Object, _ ...client.GetOption) error {
+		Get: func(
+			ctx context.Context, _ client.WithWatch, key client.ObjectKey, obj client.Object, _ ...client.GetOption,
+		) error {
 			return cache.Get(ctx, key, obj)
 		},
 	}), server)}

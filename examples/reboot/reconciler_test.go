@@ -112,7 +112,9 @@ func TestADeletedNodesSlotsGoToTheFirstInLine(t *testing.T) {
 		})
 		f.must(err)
 		f.must(c.Watch(waits))
-		f.must(c.Watch(source.Func(func(_ context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
+		f.must(c.Watch(source.Func(func(
+			_ context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request],
+		) error {
 			q.Add(reconcile.Request{NamespacedName: types.NamespacedName{Name: "a2"}})
 			q.AddAfter(reconcile.Request{NamespacedName: types.NamespacedName{Name: "a3"}}, 5*time.Second)
 			return nil

@@ -109,9 +109,8 @@ func Keys(ctx context.Context) []string {
 func Attach(ctx context.Context, id acquire.ID, h Counted, latest int) context.Context {
 	outer := holdsIn(ctx)
 	c := &heldContext{Context: ctx, latest: latest}
-	c.entries = append(slices.DeleteFunc(slices.Clone(outer.all()), func(e Entry) bool { return e.ID == id }), Entry{
-		id, h,
-	})
+	c.entries = slices.DeleteFunc(slices.Clone(outer.all()), func(e Entry) bool { return e.ID == id })
+	c.entries = append(c.entries, Entry{id, h})
 	if direct, ok := ctx.(*heldContext); ok {
 		c.Context = direct.Context
 	}

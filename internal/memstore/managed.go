@@ -58,8 +58,8 @@ func (o owners) after(old, lease *coordinationv1.Lease, opts Options) (owners, [
 	noteMap("annotations", old.Annotations, lease.Annotations)
 
 	entries := slices.Clone(old.ManagedFields)
-	if dated && !slices.ContainsFunc(entries,
-		func(e metav1.ManagedFieldsEntry) bool { return e.Manager == opts.Manager }) {
+	isOwn := func(e metav1.ManagedFieldsEntry) bool { return e.Manager == opts.Manager }
+	if dated && !slices.ContainsFunc(entries, isOwn) {
 		entries = append(entries, metav1.ManagedFieldsEntry{
 			Manager: opts.Manager, Operation: metav1.ManagedFieldsOperationUpdate,
 		})

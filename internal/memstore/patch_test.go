@@ -40,7 +40,8 @@ func TestTheShortCutAgreesWithThePatchLibrary(t *testing.T) {
 		var got coordinationv1.Lease
 		if err == nil {
 			err = json.Unmarshal([]byte(
-				`{"metadata":{"uid":"a","annotations":{"x/y":"a"}},"spec":{"holderIdentity":"a","leaseTransitions":1,"renewTime":`+then+`}}`), &got)
+				`{"metadata":{"uid":"a","annotations":{"x/y":"a"}},"spec":{"holderIdentity":"a",`+
+					`"leaseTransitions":1,"renewTime":`+then+`}}`), &got)
 		}
 		if err != nil {
 			t.Fatal(err)

@@ -74,8 +74,10 @@ func once(t *testing.T, lease *coordinationv1.Lease, w *record.Write) *coordinat
 func FuzzStoredLease(f *testing.F) {
 	f.Add(`{}`, "a")
 	f.Add(
-		`{"metadata":{"uid":"1","resourceVersion":"x","labels":{"a":"b"}},"spec":{"holderIdentity":"h","leaseTransitions":2147483647}}`, `"}]`)
-	f.Add(`{"metadata":{"annotations":{"leaselock/hold":"lock:","leaselock/queue-~/":""},"managedFields":[{},{"fieldsV1":{"f:spec":{}},"time":"0001-01-01T00:00:01Z"}]},`+
+		`{"metadata":{"uid":"1","resourceVersion":"x","labels":{"a":"b"}},"spec":{"holderIdentity":"h",`+
+			`"leaseTransitions":2147483647}}`, `"}]`)
+	f.Add(`{"metadata":{"annotations":{"leaselock/hold":"lock:","leaselock/queue-~/":""},`+
+		`"managedFields":[{},{"fieldsV1":{"f:spec":{}},"time":"0001-01-01T00:00:01Z"}]},`+
 		`"spec":{"holderIdentity":"","leaseDurationSeconds":-1,"renewTime":"9999-12-31T23:59:59.999999Z"}}`, "~1\\")
 	f.Fuzz(func(t *testing.T, stored, text string) {
 		lease := &coordinationv1.Lease{}

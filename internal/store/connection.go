@@ -83,8 +83,8 @@ func (r replyReader) RoundTrip(req *http.Request) (*http.Response, error) {
 	if err != nil {
 		return nil, err
 	}
-	success, page := resp.StatusCode < http.StatusMultipleChoices, strings.HasPrefix(resp.Header.Get("Content-Type"),
-		"text/")
+	success := resp.StatusCode < http.StatusMultipleChoices
+	page := strings.HasPrefix(resp.Header.Get("Content-Type"), "text/")
 	if success && page {
 		_ = resp.Body.Close()
 		return nil, errNotKubernetes

@@ -97,8 +97,8 @@ func (c controller) create(ctx context.Context, w *record.Write, dryRun []string
 	u := &unstructured.Unstructured{Object: content}
 	u.SetGroupVersionKind(leaseKind)
 	spy := &dryRunSpy{}
-	if err := spy.verdict(c.c.Create(own(ctx), u, &client.CreateOptions{FieldManager: w.Manager, DryRun: dryRun}, spy),
-		dryRun); err != nil {
+	opts := &client.CreateOptions{FieldManager: w.Manager, DryRun: dryRun}
+	if err := spy.verdict(c.c.Create(own(ctx), u, opts, spy), dryRun); err != nil {
 		return nil, err
 	}
 	return toLease(u)

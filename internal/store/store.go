@@ -24,7 +24,9 @@ import (
 type backend interface {
 	get(ctx context.Context, key types.NamespacedName) (*coordinationv1.Lease, error)
 	create(ctx context.Context, w *record.Write, dryRun []string) (*coordinationv1.Lease, error)
-	patch(ctx context.Context, key types.NamespacedName, w *record.Write, dryRun []string) (*coordinationv1.Lease, error)
+	patch(
+		ctx context.Context, key types.NamespacedName, w *record.Write, dryRun []string,
+	) (*coordinationv1.Lease, error)
 	delete(ctx context.Context, key types.NamespacedName, pre *metav1.Preconditions) error
 	list(ctx context.Context, namespace string, opts metav1.ListOptions) (*coordinationv1.LeaseList, error)
 	watch(ctx context.Context, namespace string, opts metav1.ListOptions) (watch.Interface, error)

@@ -236,9 +236,7 @@ func (r *request) lapsed(p *place) {
 			s.setGoal(nil)
 			r.arrival = 0
 		default:
-			busy := r.next(g)
-			g.wants = slices.Concat(g.wants[busy:busy+1], g.wants[:busy], g.wants[busy+1:])
-			g.reordered = true
+			g.putFirst(r.next(g))
 			useAll = useAll || !g.forAll
 		}
 	}

@@ -77,6 +77,17 @@ func (g *goal) has(id acquire.ID) bool {
 	return slices.ContainsFunc(g.wants, func(w Want) bool { return w.ID() == id })
 }
 
+// putFirst has g take the Lease at this index first. The rest go back into the order of their keys, since goals that
+// keep Leases out of that order can block each other until a turn lapses.
+func (g *goal) putFirst(i int) {
+	rest := slices.Concat(g.wants[:i], g.wants[i+1:])
+	slices.SortStableFunc(rest, byKey)
+	g.wants = slices.Concat(g.wants[i:i+1], rest)
+	g.reordered = true
+}
+
+func byKey(a, b Want) int { return acquire.CompareKeys(a.Lease.Key, b.Lease.Key) }
+
 // setGoal gives s another goal, or none.
 func (s *step) setGoal(g *goal) {
 	if s.goal.waits() {
@@ -102,6 +113,6 @@ func combine(steps []*step, distinct []acquire.ID) []Want {
 			}
 		}
 	}
-	slices.SortStableFunc(wants, func(a, b Want) int { return acquire.CompareKeys(a.Lease.Key, b.Lease.Key) })
+	slices.SortStableFunc(wants, byKey)
 	return wants
 }

@@ -51,6 +51,23 @@ func TestCombine(t *testing.T) {
 	}
 }
 
+func TestAReorderedGoalHasOneLeaseOutOfOrderAtMost(t *testing.T) {
+	g := goal{wants: combine(parseSteps("a:0 b:0 c:0"), nil)}
+	for _, c := range []struct {
+		busy int
+		want string
+	}{{2, "cab"}, {2, "bac"}, {1, "abc"}} {
+		g.putFirst(c.busy)
+		got := ""
+		for _, w := range g.wants {
+			got += w.Lease.Key.Name
+		}
+		if got != c.want {
+			t.Fatalf("got %s, want %s", got, c.want)
+		}
+	}
+}
+
 func TestOnlyRefusals(t *testing.T) {
 	busy, boom := refusal{errs.ErrHeld}, errors.New("boom")
 	for err, want := range map[error]bool{

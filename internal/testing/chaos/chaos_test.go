@@ -200,7 +200,8 @@ func TestChaos(t *testing.T) {
 	permitted := book.count(func(h *hold) bool { return h.key == permitsKey })
 	format1 := book.count(func(h *hold) bool { return h.by.format == 1 })
 	format2 := book.count(func(h *hold) bool { return h.by.format == 2 })
-	t.Logf("faults %v: %d holds (%d reads, %d permits, %d by format 1, %d by format 2), %d acknowledged writes, %d losses signalled, "+
+	t.Logf("faults %v: %d holds (%d reads, %d permits, %d by format 1, %d by format 2), "+
+		"%d acknowledged writes, %d losses signalled, "+
 		"%d stale accesses refused, %d overlaps under a freeze",
 		counts, len(book.holds), reads, permitted, format1, format2, len(book.acks), book.losses,
 		resource.refused, overlaps)

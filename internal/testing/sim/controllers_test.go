@@ -110,7 +110,9 @@ func (f *fleet) startReplica(ctx context.Context, id uint64) {
 		UsePriorityQueue: ptr.To(d.oneIn(2)), MaxConcurrentReconciles: 1 + d.below(8),
 		RateLimiter: workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](5*time.Millisecond,
 			time.Minute),
-		Reconciler: waits.Wrap(reconcile.Func(func(ctx context.Context, req reconcile.Request) (reconcile.Result, error) {
+		Reconciler: waits.Wrap(reconcile.Func(func(
+			ctx context.Context, req reconcile.Request,
+		) (reconcile.Result, error) {
 			if j := r.jobs[req.Name]; j != nil {
 				return reconcile.Result{}, j.reconcile(ctx)
 			}
@@ -120,7 +122,9 @@ func (f *fleet) startReplica(ctx context.Context, id uint64) {
 	})
 	f.must(err)
 	f.must(c.Watch(waits))
-	f.must(c.Watch(source.Func(func(_ context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
+	f.must(c.Watch(source.Func(func(
+		_ context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request],
+	) error {
 		queues <- q
 		return nil
 	})))

@@ -79,14 +79,17 @@ type job struct {
 	panics   bool // in place of returning an error
 	deleted  bool
 	finished bool
-	calmRuns int // reconciles since the faults stopped
+	calmRuns int // reconciles since the faults stopped, but for those that a renewal called for
 	failed   int
+	renewAt  time.Time // when its standing Claim is due; zero if it has none
 }
 
 func (j *job) reconcile(ctx context.Context) error {
 	j.mu.Lock()
 	p, over := j.program, j.deleted || j.finished
-	if j.calm() && !over {
+	forRenewal := !j.renewAt.IsZero() && !time.Now().Before(j.renewAt)
+	j.renewAt = time.Time{}
+	if j.calm() && !over && !forRenewal {
 		j.calmRuns++
 	}
 	j.mu.Unlock()
@@ -171,6 +174,10 @@ func (j *job) claimSection(ctx context.Context, a ask, body func(context.Context
 	}
 	if a.kind == askClaim {
 		defer func() { _ = j.client.Unclaim(ctx, key, j.name) }() // If this fails, the Claim expires.
+	} else {
+		j.mu.Lock()
+		j.renewAt = time.Now().Add(status.RenewAfter)
+		j.mu.Unlock()
 	}
 	g := grant{limit: status.Limit, slot: status.Slot}
 	defer j.inside(key.Name, g, func() bool { return time.Now().Before(status.Expires) })()
