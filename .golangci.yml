@@ -39,12 +39,7 @@ formatters:
   enable:
     - gofmt
     - goimports
-    - golines
   settings:
-    golines:
-      max-len: 120
-      tab-len: 4
-      reformat-tags: false
     goimports:
       local-prefixes:
         - github.com/leaselock/leaselock

@@ -133,8 +133,8 @@ var fakes = map[string]func(*testing.T) *env{
 	},
 	"SimpleClientset": func(t *testing.T) *env {
 		t.Helper()
-		return clientsetEnv(t, clientgofake.NewSimpleClientset())
-	}, //nolint:staticcheck // Still in wide use.
+		return clientsetEnv(t, clientgofake.NewSimpleClientset()) //nolint:staticcheck // Still in wide use.
+	},
 }
 
 var fakeKey = types.NamespacedName{Namespace: "default", Name: "pool"}

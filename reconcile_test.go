@@ -409,7 +409,7 @@ func TestATakeoverServesTheFirstInLine(t *testing.T) {
 		for _, limit := range [][]leaselock.Option{nil, {leaselock.WithLimit(1)}} {
 			t.Run(fmt.Sprint(newcomer, len(limit)), func(t *testing.T) {
 				inMemory(t, func(e *env) {
-					a, opts := e.peer("a"), append(limit, anHour)
+					a, opts := e.peer("a"), append(slices.Clone(limit), anHour)
 					a.claim("gone", opts...)
 					takingOver := append(slices.Clone(opts), takeOverFrom("gone"))
 					w := e.waitlisted(true, func(ctx context.Context, name string) error {

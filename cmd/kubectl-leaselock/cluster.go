@@ -114,7 +114,7 @@ func (t timeLimit) RoundTrip(req *http.Request) (*http.Response, error) {
 	if t.limit == 0 || req.URL.Query().Has("watch") {
 		return t.next.RoundTrip(req)
 	}
-	return (&http.Client{Transport: t.next, Timeout: t.limit}).Do(req) //nolint:gosec // It is the user's own cluster.
+	return (&http.Client{Transport: t.next, Timeout: t.limit}).Do(req)
 }
 
 func (in *invocation) key(name string) types.NamespacedName {

@@ -77,11 +77,11 @@ func describe(node *corev1.Node) string {
 	return text
 }
 
-// setState does what a person or a node's agent would.
-func setState(ctx context.Context, c client.Client, name, state string) error {
+// markRebooted does what a node's agent would after the reboot.
+func markRebooted(ctx context.Context, c client.Client, name string) error {
 	node := newNode(name)
 	patch := client.MergeFrom(node.DeepCopy())
-	node.Annotations[stateKey] = state
+	node.Annotations[stateKey] = rebooted
 	return c.Patch(ctx, node, patch)
 }
 
@@ -122,8 +122,8 @@ func story(ctx context.Context, s demo.Stage) error {
 	s.Say("the first replica is killed, b1 comes back, and a1 is deleted")
 	killFirst()
 	return errors.Join(
-		setState(ctx, s.Admin, "b1", rebooted), await("b1", "done"),
+		markRebooted(ctx, s.Admin, "b1"), await("b1", "done"),
 		s.Admin.Delete(ctx, newNode("a1")), await("a2", "it has"),
-		setState(ctx, s.Admin, "a2", rebooted), await("a2", "done"),
+		markRebooted(ctx, s.Admin, "a2"), await("a2", "done"),
 	)
 }

@@ -14,6 +14,8 @@ import (
 	"github.com/leaselock/leaselock"
 )
 
+const namespace = "default"
+
 const (
 	// stateKey is an annotation on a Node. Someone sets it to wanted. The controller cordons the node and sets
 	// rebooting. The node's agent reboots, and sets rebooted. The controller then removes it.
@@ -22,7 +24,6 @@ const (
 
 	// condition says on the Node how its reboot stands.
 	condition corev1.NodeConditionType = "Rebooting"
-	namespace                          = "default"
 )
 
 // A slot is a lock that a node needs for its reboot.

@@ -81,7 +81,7 @@ func TestOneNodeInEachZoneAndThreeInTheCluster(t *testing.T) {
 	f.expect("b1", inProgress)
 	f.expect("c1", inProgress)
 	f.expect("d1", "waiting for a1.")
-	f.must(setState(t.Context(), f.nodes, "b1", rebooted))
+	f.must(markRebooted(t.Context(), f.nodes, "b1"))
 	f.expect("b1", "done.")
 	f.expect("d1", inProgress)
 }
@@ -92,7 +92,7 @@ func TestANodeThatWasCordonedStaysSo(t *testing.T) {
 	node.Spec.Unschedulable = true
 	f.must(f.nodes.Update(t.Context(), node))
 	f.expect("a1", inProgress)
-	f.must(setState(t.Context(), f.nodes, "a1", rebooted))
+	f.must(markRebooted(t.Context(), f.nodes, "a1"))
 	f.expect("a1", "done, cordoned.")
 }
 

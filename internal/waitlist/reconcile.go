@@ -80,7 +80,7 @@ func (l *List) restoreBackOff(name reconcile.Request) (_ reconcile.Result, again
 	for range missing - 1 {
 		l.queue.AddRateLimited(name)
 	}
-	return reconcile.Result{Requeue: true}, true //nolint:staticcheck // Only this counts a failure without an error.
+	return reconcile.Result{Requeue: true}, true // Only this counts a failure without an error.
 }
 
 // A refusal is the error of an Ask whose request has a goal.

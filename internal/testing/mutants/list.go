@@ -55,7 +55,10 @@ var ofTheProtocol = []mutant{
 
 	// The holder
 	{"validity counted from the reply", []edit{
-		{"internal/txn/txn.go", "v.Seen.After(before.Seen), sent", "v.Seen.After(before.Seen), time.Now()"},
+		{
+			"internal/txn/txn.go", "v.Seen.After(before.Seen), sent",
+			"v.Seen.After(before.Seen), sent.Add(time.Since(sent))",
+		},
 	}},
 	{"no timer for loss", []edit{{"internal/session/session.go", "func() { _ = s.Err() }", "func() {}"}}},
 	{"a count shared between goroutines", []edit{{"reentrant.go", "if !l.settings.sharedCount {", "if false {"}}},
