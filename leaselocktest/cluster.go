@@ -43,7 +43,7 @@ type Cluster struct {
 	admin *leaselock.Client // which Fail does not reach
 
 	mu       sync.Mutex
-	clients  int
+	clients  []*leaselock.Client
 	holds    map[*tracked]bool
 	failures []*error          // those in force, the latest last
 	watches  map[*watcher]bool // which a failure breaks
@@ -83,10 +83,10 @@ func New(t testing.TB) *Cluster {
 func (c *Cluster) Client(opts ...leaselock.Option) *leaselock.Client {
 	c.t.Helper()
 	c.mu.Lock()
-	c.clients++
-	identity := fmt.Sprint("client-", c.clients)
-	c.mu.Unlock()
-	return c.connect(clientset{cluster: c}, identity, opts)
+	defer c.mu.Unlock()
+	client := c.connect(clientset{cluster: c}, fmt.Sprint("client-", len(c.clients)+1), opts)
+	c.clients = append(c.clients, client)
+	return client
 }
 
 func (c *Cluster) connect(set clientset, identity string, opts []leaselock.Option) *leaselock.Client {
@@ -107,12 +107,17 @@ func (c *Cluster) must(err error) {
 }
 
 // Hold has a holder named "rival" take key, and keep every kind of Lock and Claim out until release is called.
-// It fails the test if key is held already.
+// It fails the test if key is held already. A batch that nobody is inside does not count: Hold flushes the Clients.
 func (c *Cluster) Hold(key types.NamespacedName) (release func()) {
 	c.t.Helper()
 	ctx := context.Background()
 	before, err := c.admin.Inspect(ctx, key)
 	c.must(err)
+	if before.Holder != "" && !before.Expired {
+		c.flush(ctx)
+		before, err = c.admin.Inspect(ctx, key)
+		c.must(err)
+	}
 	if before.Holder != "" && !before.Expired {
 		c.t.Fatalf("leaselocktest: Hold: %v is held by %q: release that first, or end it with Lose",
 			before.Key, before.Holder)
@@ -123,6 +128,15 @@ func (c *Cluster) Hold(key types.NamespacedName) (release func()) {
 	return func() {
 		c.t.Helper()
 		c.must(c.admin.ForceRelease(ctx, held))
+	}
+}
+
+func (c *Cluster) flush(ctx context.Context) {
+	c.mu.Lock()
+	clients := slices.Clone(c.clients)
+	c.mu.Unlock()
+	for _, client := range clients {
+		_ = client.Flush(ctx) // What it fails to free is still seen to be held.
 	}
 }
 

@@ -179,3 +179,21 @@ func TestHoldCannotBeTakenOver(t *testing.T) {
 		}
 	}
 }
+
+func TestHoldEndsABatchThatNobodyIsInside(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cluster, key := leaselocktest.New(t), types.NamespacedName{Name: "batched"}
+		l, err := cluster.Client().NewLock(key, leaselock.WithBatching(time.Second))
+		if err != nil {
+			t.Fatal(err)
+		}
+		section := func(context.Context) error { return nil }
+		if err := leaselock.TryDo(t.Context(), l, section); err != nil {
+			t.Fatal(err)
+		}
+		defer cluster.Hold(key)()
+		if err := leaselock.TryDo(t.Context(), l, section); !errors.Is(err, leaselock.ErrHeld) {
+			t.Fatalf("got %v, want ErrHeld", err)
+		}
+	})
+}

@@ -101,7 +101,7 @@ var ofTheProtocol = []mutant{
 	// Names
 	{"a rename that does not lock the new name", []edit{{
 		"internal/names/rename.go", "locked, err := r.to.lock(ctx, r.owner)\n\tif err != nil {",
-		"locked, err := r.to.lease.Read(ctx)\n\tif err != nil {",
+		"locked, err := r.to.Lease.Read(ctx)\n\tif err != nil {",
 	}}},
 	{"a name freed by force, and pruned", []edit{
 		{"internal/record/name.go", `if !strings.HasPrefix(r.Key.Name, "n-") ||`, "if true ||"},
