@@ -125,7 +125,8 @@ var ofTheProtocol = []mutant{
 
 	// Batches
 	{"a batch that outlives its validity", []edit{{
-		"internal/session/stay.go", "\t\ts.stay = stay\n", "\t\ts.stay, s.last.Sent = stay, time.Now()\n",
+		"internal/session/stay.go",
+		"\t\ts.stay = nil\n", "\t\ts.stay, s.last.Sent = nil, time.Now().Add(time.Minute)\n",
 	}}},
 	{"a token used twice in a batch", []edit{{batch, "!t.Batched() || t.tokenSpent ||", "!t.Batched() ||"}}},
 
