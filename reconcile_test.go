@@ -338,7 +338,7 @@ func TestAReconcileThatWaitsLongForASecondKeyIsToldToUseAll(t *testing.T) {
 	inMemory(t, func(e *env) {
 		var log logBook
 		a := e.peer("a", leaselock.WithLogger(log.logger()))
-		defer e.keepBusy(e.peer("b").lockOn("x"), time.Second)()
+		defer e.keepBusy(e.peer("b").lockOn("x"), 1100*time.Millisecond)() // It is never free just when y is.
 		defer e.keepBusy(e.peer("b").lockOn("y"), 20*time.Second)()
 		defer e.keepBusy(e.peer("c").lockOn("y"), 20*time.Second)()
 		synctest.Wait()
