@@ -330,7 +330,7 @@ func TestAnnotationsAtTheSizeLimit(t *testing.T) {
 		e.peer("a").claim("a", anHour)
 		e.fillAnnotations(0)
 		b := e.peer(strings.Repeat("b", 200))
-		l := b.lock()
+		l := b.lock(anHour) // Writes of this size are slow, and time is not the subject.
 		waiter := e.start(e.Context(), l)
 		e.waiting(waiter)
 		e.queued()
