@@ -269,6 +269,34 @@ func TestARefusalNeitherResetsNorAdvancesTheBackOff(t *testing.T) {
 	})
 }
 
+func TestAFailingRequestThatChangesItsMindKeepsItsBackOffAndNotItsPlace(t *testing.T) {
+	inMemoryWithBothQueues(t, func(e *env, priorities bool) {
+		a := e.peer("a")
+		var wanted atomic.Pointer[leaselock.Lock]
+		wanted.Store(a.lock())
+		failures := make(chan time.Time, 100)
+		w := e.waitlisted(priorities, func(ctx context.Context, _ string) error {
+			return leaselock.TryDo(ctx, wanted.Load(), func(context.Context) error {
+				failures <- time.Now()
+				return errors.New("boom")
+			})
+		})
+		w.add("request")
+		for range 8 {
+			<-failures
+		}
+		e.blocked()
+		time.Sleep(time.Second)
+		e.queued("a")
+
+		wanted.Store(a.lockOn("other"))
+		w.add("request")
+		e.queued()
+		time.Sleep(time.Second)
+		atMost(e.T, "failures in the next second", len(failures), 2)
+	})
+}
+
 func TestATerminalErrorIsNotRequeued(t *testing.T) {
 	inMemoryWithBothQueues(t, func(e *env, priorities bool) {
 		release, l := e.blocked(), e.peer("a").lock()
@@ -347,6 +375,27 @@ func TestAReconcileThatWaitsLongForASecondKeyIsToldToUseAll(t *testing.T) {
 		time.Sleep(2 * time.Minute)
 		says(e.T, "the log", log.String(), "use All", "request")
 		finished.were(e, "request")
+	})
+}
+
+func TestRequestsThatNestInDifferentOrdersFinishBehindLongHolds(t *testing.T) {
+	inMemory(t, func(e *env) {
+		orders := []string{"xyz", "xzy", "yxz", "yzx", "zxy", "zyx"}
+		var finished turns
+		for _, order := range orders {
+			p := e.peer(order, leaselock.WithTTL(3*time.Second))
+			var locks []leaselock.Locker
+			for _, key := range order {
+				locks = append(locks, p.lockOn(string(key)))
+			}
+			e.waitlisted(true, finished.untilDone(nested(locks...))).add(order+"1", order+"2")
+		}
+		for i, key := range "xyz" {
+			defer e.keepBusy(e.peer("b").lockOn(string(key)), time.Duration(1100+170*i)*time.Millisecond)()
+		}
+		for start := time.Now(); finished.count() < 2*len(orders); time.Sleep(time.Second) {
+			atMost(e.T, "the time taken", time.Since(start), 3*time.Minute)
+		}
 	})
 }
 

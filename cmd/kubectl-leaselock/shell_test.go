@@ -237,7 +237,7 @@ var sameWithAndWithout = map[string]func(s *shell){
 	"nohup": func(s *shell) {
 		s.press(`nohup $RUN sh -c 'echo ready >/dev/tty; until test -e go; do sleep .05; done' &` + "\n")
 		s.see("ready")
-		s.press("kill -HUP %1; sleep .3; touch go; wait %1\n")
+		s.press("kill -HUP %1; sleep .3; touch go; wait $!\n")
 		s.ended(0)
 	},
 	"a script's background command ignores Ctrl-C": func(s *shell) {

@@ -48,6 +48,7 @@ func (v *Visit) Ask(kind Kind, wants ...Want) *Ask {
 	} else {
 		a.step = &step{kind: kind}
 		r.steps = append(r.steps, a.step)
+		v.movedOn = true
 	}
 	a.step.wants = wants
 	v.asked = append(v.asked, a.step)
@@ -73,7 +74,7 @@ func (a *Ask) Pending(retryAfter func(error) time.Duration) (types.NamespacedNam
 			return a.step.wants[0].Lease.Key, g.err
 		}
 	}
-	g := a.covering()
+	g := a.inLine()
 	if g == nil || a.step.kind != Try {
 		return types.NamespacedName{}, nil
 	}
@@ -83,15 +84,27 @@ func (a *Ask) Pending(retryAfter func(error) time.Duration) (types.NamespacedNam
 	return busy.Lease.Key, refusal{err}
 }
 
-// covering returns the goal that already waits for, or keeps, a Lease that the call wants.
-func (a *Ask) covering() *goal {
+// waitingGoals returns the goals of this step and the later ones that the request goes on waiting for. There are
+// none if it has come back with a later step's turn, which it would lose by waiting for this step alone.
+func (a *Ask) waitingGoals() []*goal {
+	if slices.ContainsFunc(a.later, func(s *step) bool { return s.goal != nil && s.goal.reached }) {
+		return nil
+	}
+	var goals []*goal
 	for _, s := range append([]*step{a.step}, a.later...) {
-		if !s.goal.waits() {
-			continue
+		if s.goal.waits() {
+			goals = append(goals, s.goal)
 		}
-		for _, w := range a.visit.request.inHand(s.goal) {
+	}
+	return goals
+}
+
+// inLine returns the goal that has a place or a turn for a Lease that the call wants, or nil.
+func (a *Ask) inLine() *goal {
+	for _, g := range a.waitingGoals() {
+		for _, w := range a.visit.request.inHand(g) {
 			if _, wanted := strictest(w.ID(), []*step{a.step}); wanted {
-				return s.goal
+				return g
 			}
 		}
 	}
@@ -204,7 +217,7 @@ func (a *Ask) Refused(ctx context.Context, id acquire.ID, seen txn.View, err err
 	if a.turn != nil && a.turn == r.turnFor(id) {
 		r.giveUp(r.placeFor(id)) // It was of no use.
 	}
-	if a.covering() == nil {
+	if !slices.ContainsFunc(a.waitingGoals(), func(g *goal) bool { return g.has(id) }) {
 		g := a.setGoal()
 		g.chance, g.seen, g.seenAt = chance.From(ctx), &seen, id
 	}
@@ -224,7 +237,9 @@ func (a *Ask) setGoal() *goal {
 				a.tried = append(a.tried, s.wants[0].ID())
 			}
 		}
-		a.step.setGoal(nil)
+		for _, s := range append([]*step{a.step}, a.later...) {
+			s.setGoal(nil)
+		}
 		owner, g.wants = steps[len(steps)-1], combine(steps, a.tried)
 		// It keeps each Lease while it waits for the next, so it must not wait behind those who came after it.
 		g.arrival, g.forAll = r.arrival, false

@@ -56,8 +56,8 @@ func (l *List) Started() bool {
 	return l.running != nil
 }
 
-// restoreBackOff gives a request that has stopped waiting the count of failures that it had before. If it has
-// done so, the request must come again in a moment, and this reconcile must do nothing.
+// restoreBackOff gives a request that has stopped waiting, or has failed again, the count of failures that it had
+// before. If it has done so, the request must come again in a moment, and this reconcile must do nothing.
 //
 // The controller forgets that count whenever a reconcile returns no error, and a work queue counts a failure only
 // by adding the request. Those additions merge into one, which has to run before the next failure can be timed.
@@ -65,7 +65,7 @@ func (l *List) restoreBackOff(name reconcile.Request) (_ reconcile.Result, again
 	l.mu.Lock()
 	r := l.requests[name]
 	failures := 0
-	if r != nil && !r.onlyWaits() {
+	if r != nil && r.failures > 0 && (!r.onlyWaits() || l.queue.NumRequeues(name) > 0) {
 		failures, r.failures = r.failures, 0
 	}
 	l.unlock()

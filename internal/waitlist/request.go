@@ -33,7 +33,8 @@ type place struct {
 	cancel context.CancelFunc
 
 	turn     *acquire.Tenure
-	deadline time.Time // until which the turn is kept; zero for no limit
+	waited   time.Duration // for the turn
+	deadline time.Time     // until which the turn is kept; zero for no limit
 	lapse    *time.Timer
 }
 
@@ -118,7 +119,7 @@ func (r *request) update() {
 		}
 		for _, w := range r.inHand(g) {
 			needed = append(needed, w.ID())
-			if g.forAll && g.waits() && !g.reordered {
+			if g.forAll && g.waits() && g.inOrder() {
 				keptByAll = append(keptByAll, w.ID())
 			}
 		}
@@ -140,6 +141,9 @@ func (r *request) update() {
 
 // pursue takes a place for the next Lease of g. If g has them all, it has the request enqueued.
 func (r *request) pursue(g *goal) {
+	if r.next(g) > 0 {
+		g.gotFirst()
+	}
 	i := r.next(g)
 	if i == len(g.wants) {
 		r.reach(g, nil)
@@ -167,12 +171,15 @@ func (r *request) takePlace(g *goal, w Want) {
 	}
 	ctx, cancel := context.WithCancel(chance.With(r.list.running, g.chance))
 	p := &place{want: w, cancel: cancel}
-	p.line = w.Enqueue(ctx, g.arrival, seen, func(t *acquire.Tenure, err error) { r.placeEnded(p, t, err) })
+	began := time.Now()
+	p.line = w.Enqueue(ctx, g.arrival, seen, func(t *acquire.Tenure, err error) {
+		r.placeEnded(p, t, time.Since(began), err)
+	})
 	r.places = append(r.places, p)
 }
 
 // placeEnded hears that a place has got its turn, or has failed.
-func (r *request) placeEnded(p *place, t *acquire.Tenure, err error) {
+func (r *request) placeEnded(p *place, t *acquire.Tenure, waited time.Duration, err error) {
 	r.list.mu.Lock()
 	defer r.list.unlock()
 	switch {
@@ -182,6 +189,7 @@ func (r *request) placeEnded(p *place, t *acquire.Tenure, err error) {
 		}
 		return
 	case err == nil:
+		p.waited = waited
 		r.gotTurn(p, t)
 		return
 	}
@@ -236,7 +244,7 @@ func (r *request) lapsed(p *place) {
 			s.setGoal(nil)
 			r.arrival = 0
 		default:
-			g.putFirst(r.next(g))
+			g.putFirst(r.next(g), r.waited(g) < p.turn.Window())
 			useAll = useAll || !g.forAll
 		}
 	}
@@ -245,6 +253,14 @@ func (r *request) lapsed(p *place) {
 	}
 	r.giveUp(p)
 	r.update()
+}
+
+// waited returns how long g has waited for the turns that it keeps.
+func (r *request) waited(g *goal) (sum time.Duration) {
+	for _, w := range g.wants[:r.next(g)] {
+		sum += r.placeFor(w.ID()).waited
+	}
+	return sum
 }
 
 // forget takes p off the request, and leaves its turn alone.

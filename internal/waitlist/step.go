@@ -65,7 +65,7 @@ type goal struct {
 	uncount func() // ends its count as a waiter
 
 	forAll    bool  // it is one call of All, which keeps earlier Leases for longer than a window
-	reordered bool  // it has waited too long, and now takes the busy Lease first
+	onlyFirst bool  // it waits for its first Lease only to know that it is no longer busy, and does not keep it
 	reached   bool  // it has all its turns, or has failed, and the request has been enqueued
 	delivered bool  // a reconcile has begun since
 	err       error // why it has failed
@@ -77,13 +77,25 @@ func (g *goal) has(id acquire.ID) bool {
 	return slices.ContainsFunc(g.wants, func(w Want) bool { return w.ID() == id })
 }
 
-// putFirst has g take the Lease at this index first. The rest go back into the order of their keys, since goals that
-// keep Leases out of that order can block each other until a turn lapses.
-func (g *goal) putFirst(i int) {
+// inOrder reports whether g takes its Leases in the order of their keys. No two such goals wait for each other.
+func (g *goal) inOrder() bool { return slices.IsSortedFunc(g.wants, byKey) }
+
+// putFirst has g wait for the busy Lease at this index first, and then take the rest in the order of their keys.
+//
+// Keeping that Lease is worth the risk of a deadlock only if the rest are quick to get. Otherwise goals would
+// block each other until their turns lapse, and so keep the waits long for ever.
+func (g *goal) putFirst(i int, restIsQuick bool) {
 	rest := slices.Concat(g.wants[:i], g.wants[i+1:])
 	slices.SortStableFunc(rest, byKey)
 	g.wants = slices.Concat(g.wants[i:i+1], rest)
-	g.reordered = true
+	g.onlyFirst = !restIsQuick
+}
+
+// gotFirst is told that g has the turn for its first Lease.
+func (g *goal) gotFirst() {
+	if g.onlyFirst {
+		slices.SortStableFunc(g.wants, byKey)
+	}
 }
 
 func byKey(a, b Want) int { return acquire.CompareKeys(a.Lease.Key, b.Lease.Key) }

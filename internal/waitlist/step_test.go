@@ -51,19 +51,31 @@ func TestCombine(t *testing.T) {
 	}
 }
 
-func TestAReorderedGoalHasOneLeaseOutOfOrderAtMost(t *testing.T) {
+func TestAGoalKeepsOneLeaseOutOfOrderAtMost(t *testing.T) {
 	g := goal{wants: combine(parseSteps("a:0 b:0 c:0"), nil)}
-	for _, c := range []struct {
-		busy int
-		want string
-	}{{2, "cab"}, {2, "bac"}, {1, "abc"}} {
-		g.putFirst(c.busy)
-		got := ""
+	order := func() (names string) {
 		for _, w := range g.wants {
-			got += w.Lease.Key.Name
+			names += w.Lease.Key.Name
 		}
-		if got != c.want {
-			t.Fatalf("got %s, want %s", got, c.want)
+		return names
+	}
+	// Each row goes on from the one before.
+	for _, c := range []struct {
+		busy             int
+		restIsQuick      bool
+		waiting, keeping string // the order before and after it has the busy Lease
+	}{
+		{2, true, "cab", "cab"},
+		{2, true, "bac", "bac"},
+		{2, false, "cab", "abc"},
+		{1, true, "bac", "bac"},
+		{1, true, "abc", "abc"},
+	} {
+		g.putFirst(c.busy, c.restIsQuick)
+		waiting := order()
+		g.gotFirst()
+		if waiting != c.waiting || order() != c.keeping {
+			t.Fatalf("%+v: got %s, then %s", c, waiting, order())
 		}
 	}
 }

@@ -23,6 +23,7 @@ type Visit struct {
 	later    []*step   // the expected steps that come after the last refusal
 	retryAt  time.Time // when to come back should no turn come; zero until it is refused
 	renewAt  time.Time // when the first of its Claims must be renewed; zero if it has none
+	movedOn  bool      // it has asked for something that earlier reconciles did not
 	over     bool
 }
 
@@ -82,6 +83,8 @@ func (v *Visit) end(how outcome) {
 	wasRefused := !v.retryAt.IsZero()
 	var steps []*step
 	switch {
+	case how == failed && v.movedOn && !wasRefused:
+		steps = v.asked
 	case how == failed:
 		steps = slices.Concat(v.asked, v.expected)
 	case how != terminal && wasRefused:
