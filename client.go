@@ -15,6 +15,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/leaselock/leaselock/internal/acquire"
+	"github.com/leaselock/leaselock/internal/backend"
 	"github.com/leaselock/leaselock/internal/hold"
 	"github.com/leaselock/leaselock/internal/observe"
 	"github.com/leaselock/leaselock/internal/store"
@@ -40,7 +41,7 @@ func NewForConfig(cfg *rest.Config, opts ...Option) (*Client, error) {
 	if cfg == nil {
 		return nil, failure("new client", invalid("the config is nil: pass one, such as a manager's GetConfig()"))
 	}
-	s, err := store.ForConfig(cfg)
+	s, err := backend.ForConfig(cfg)
 	if err != nil {
 		return nil, failure("new client", fmt.Errorf("%w: check the config: %w", ErrInvalid, err))
 	}
@@ -60,7 +61,7 @@ func New(c client.Client, opts ...Option) (*Client, error) {
 	if g, ok := c.(*guard); ok && g.err == nil {
 		c = g.Client // Guard would hide that the client can watch.
 	}
-	return newClient(store.ForClient(c), opts)
+	return newClient(backend.ForClient(c), opts)
 }
 
 // NewForClientset returns a Client over the CoordinationV1() of a client-go clientset, real or fake.
@@ -70,7 +71,7 @@ func NewForClientset(c coordinationv1client.LeasesGetter, opts ...Option) (*Clie
 	if isNil(c) {
 		return nil, failure("new client", invalid("the clientset is nil: pass a clientset's CoordinationV1()"))
 	}
-	locks, err := newClient(store.ForClientset(c), opts)
+	locks, err := newClient(backend.ForClientset(c), opts)
 	if err == nil {
 		locks.lines.Tracker, _ = c.(testhook.Tracker)
 	}

@@ -12,8 +12,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/leaselock/leaselock/internal/backend"
 	"github.com/leaselock/leaselock/internal/hold"
-	"github.com/leaselock/leaselock/internal/store"
 )
 
 // Guard returns a client that is right to use inside a lock. A manager's client reads from a cache, and
@@ -50,7 +50,7 @@ func (g *guard) call(ctx context.Context, f func(ctx context.Context, held bool)
 	if g.err != nil {
 		return g.err
 	}
-	if store.IsOwnRequest(ctx) {
+	if backend.IsOwnRequest(ctx) {
 		return f(ctx, false)
 	}
 	var live []*hold.Hold
@@ -113,7 +113,7 @@ func (g *guard) List(ctx context.Context, list client.ObjectList, opts ...client
 
 // setKind fills in a typed object's kind, as a manager's cache does and a live read does not.
 func (g *guard) setKind(obj runtime.Object) {
-	if !store.IsReal(g.Client) || !obj.GetObjectKind().GroupVersionKind().Empty() {
+	if !backend.IsReal(g.Client) || !obj.GetObjectKind().GroupVersionKind().Empty() {
 		return
 	}
 	if kind, err := g.Client.GroupVersionKindFor(obj); err == nil {

@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/leaselock/leaselock/internal/backend"
 	"github.com/leaselock/leaselock/internal/record"
 	"github.com/leaselock/leaselock/internal/store"
 )
@@ -45,13 +46,13 @@ type objectLabels struct {
 }
 
 func (o objectLabels) Labels(ctx context.Context) (map[string]string, string, error) {
-	obj := store.Stub(o.kind, o.key)
-	err := store.GetLive(ctx, o.client, obj)
+	obj := backend.Stub(o.kind, o.key)
+	err := backend.GetLive(ctx, o.client, obj)
 	return obj.GetLabels(), obj.GetResourceVersion(), err
 }
 
 func (o objectLabels) SwapLabels(ctx context.Context, version string, labels map[string]string) (bool, error) {
-	err := store.PatchLive(ctx, o.client, store.Stub(o.kind, o.key), record.ReplaceLabels(version, labels),
+	err := backend.PatchLive(ctx, o.client, backend.Stub(o.kind, o.key), record.ReplaceLabels(version, labels),
 		metav1.PatchOptions{})
 	if err != nil && (store.FailedTest(err) || apierrors.IsConflict(err)) {
 		return false, nil

@@ -24,9 +24,9 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/leaselock/leaselock"
+	"github.com/leaselock/leaselock/internal/backend"
 	"github.com/leaselock/leaselock/internal/memstore"
 	"github.com/leaselock/leaselock/internal/record"
-	"github.com/leaselock/leaselock/internal/store"
 	"github.com/leaselock/leaselock/internal/testhook"
 	"github.com/leaselock/leaselock/internal/txn"
 )
@@ -143,7 +143,7 @@ func (c *Cluster) flush(ctx context.Context) {
 // lockForGood stores a Lock's hold that never expires, in the place of any that has expired. A Claim would not
 // do, since others can take one over.
 func (c *Cluster) lockForGood(ctx context.Context, seen leaselock.Status) error {
-	direct := store.ForClientset(clientset{cluster: c, immune: true})
+	direct := backend.ForClientset(clientset{cluster: c, immune: true})
 	lease := txn.Lease{Store: direct, Memory: txn.NewMemory(), Key: seen.Key}
 	_, err := lease.Run(ctx, txn.Brief(), txn.View{}, func(v txn.View, _ txn.Facts) (*record.Write, error) {
 		if !v.Free() && !v.Renewed().Equal(seen.Renewed) {

@@ -14,7 +14,7 @@ import (
 func inBubble(t *testing.T, test func(*testing.T, *acquire.Request)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		req := memlease.Request(memlease.New(t, &memstore.Store{}, "pool"), &acquire.Lines{}, "a")
+		req := memlease.Request(memlease.New(&memstore.Store{}, "pool"), &acquire.Lines{}, "a")
 		test(t, req)
 		must(t, req.Lines.Flush(t.Context()))
 	})

@@ -38,7 +38,7 @@ func TestWhatAClaimDecides(t *testing.T) {
 		"another's that has ended": {holder: "b", after: time.Minute, began: true},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			lease, lines := memlease.New(t, &memstore.Store{}, "pool"), &acquire.Lines{}
+			lease, lines := memlease.New(&memstore.Store{}, "pool"), &acquire.Lines{}
 			advice := func(error) time.Duration { return 0 }
 			if _, err := (claim.Request{Request: memlease.Request(lease, lines, "a")}).Run(t.Context(),
 				advice); err != nil {

@@ -26,7 +26,7 @@ func TestRenameEndsWithOneName(t *testing.T) {
 		leases, format := &memstore.Store{}, record.NameFormat{EntityType: "app", Prefix: record.Prefix}
 		entry := func(name string, has types.NamespacedName) names.Entry {
 			e := names.Entry{
-				Lease: memlease.New(t, leases, format.LeaseName(name)), Format: format, Name: name,
+				Lease: memlease.New(leases, format.LeaseName(name)), Format: format, Name: name,
 				LockTTL: time.Minute,
 			}
 			if has != names.AnyOwner {

@@ -10,8 +10,8 @@ import (
 	"github.com/go-logr/logr"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/tools/events"
 
 	"github.com/leaselock/leaselock/internal/record"
 )
@@ -24,12 +24,17 @@ const (
 	firstUnreachablePause = 10 * time.Second
 )
 
+// An EventRecorder is that of client-go's tools/events.
+type EventRecorder interface {
+	Eventf(regarding, related runtime.Object, eventType, reason, action, note string, args ...any)
+}
+
 // An Observer reports on one Lease.
 type Observer struct {
 	Key     types.NamespacedName
-	Logger  logr.Logger          // for a context that has none
-	Metrics *Metrics             // may be nil
-	Events  events.EventRecorder // may be nil
+	Logger  logr.Logger   // for a context that has none
+	Metrics *Metrics      // may be nil
+	Events  EventRecorder // may be nil
 }
 
 func (o Observer) log(ctx context.Context) logr.Logger {

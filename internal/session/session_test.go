@@ -20,7 +20,7 @@ var hold = record.Hold{Kind: record.Lock, Holder: "a_1", TTL: 15 * time.Second}
 func granted(t *testing.T, keepAlive bool, test func(*testing.T, *session.Session)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		lease := memlease.New(t, &memstore.Store{}, "pool")
+		lease := memlease.New(&memstore.Store{}, "pool")
 		res, err := lease.Run(t.Context(), txn.Brief(), txn.View{},
 			func(v txn.View, _ txn.Facts) (*record.Write, error) {
 				return v.Take(hold)

@@ -13,6 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/leaselock/leaselock/internal/chance"
@@ -83,7 +84,7 @@ func (f *Feed) run(ctx context.Context, s *Store, from record.Record, opts metav
 			// Newer fakes of client-go first replay every later Lease of the namespace, and panic past 100.
 			opts.ResourceVersion = strconv.Itoa(math.MaxInt32)
 		}
-		w, err := s.backend.watch(ctx, from.Key.Namespace, opts)
+		w, err := s.backend.Watch(ctx, from.Key.Namespace, opts)
 		if err == nil && w != nil {
 			s.worked(from.Key.Namespace, verbWatch)
 			f.broken.Store(false)
@@ -111,7 +112,7 @@ func (f *Feed) run(ctx context.Context, s *Store, from record.Record, opts metav
 func worthRewatching(err error, hasWorked bool) bool {
 	switch classify(verbWatch, err) {
 	case Permanent:
-		return apierrors.IsResourceExpired(err) || apierrors.IsGone(err) || hasWorked && !errors.Is(err, errCannotWatch)
+		return apierrors.IsResourceExpired(err) || apierrors.IsGone(err) || hasWorked && !errors.Is(err, ErrCannotWatch)
 	case Denied:
 		return hasWorked
 	}
@@ -149,11 +150,17 @@ func leaseIn(event watch.Event) *coordinationv1.Lease {
 	case *coordinationv1.Lease:
 		return object
 	case *unstructured.Unstructured:
-		if lease, err := toLease(object); err == nil {
+		if lease, err := ToLease(object); err == nil {
 			return lease
 		}
 	}
 	return nil
+}
+
+// ToLease returns the Lease that u stands for.
+func ToLease(u *unstructured.Unstructured) (*coordinationv1.Lease, error) {
+	lease := &coordinationv1.Lease{}
+	return lease, runtime.DefaultUnstructuredConverter.FromUnstructured(u.Object, lease)
 }
 
 // publish replaces any unread Change. Only one goroutine sends, so the send cannot block.

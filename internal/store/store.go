@@ -1,5 +1,5 @@
-// Package store sends Lease requests through each kind of Kubernetes client, says what their errors mean,
-// and follows the API server's clock.
+// Package store sends Lease requests through a Backend, says what their errors mean, and follows the API
+// server's clock.
 package store
 
 import (
@@ -20,19 +20,24 @@ import (
 	"github.com/leaselock/leaselock/internal/record"
 )
 
-// backend is what one kind of client must provide.
-type backend interface {
-	get(ctx context.Context, key types.NamespacedName) (*coordinationv1.Lease, error)
-	create(ctx context.Context, w *record.Write, dryRun []string) (*coordinationv1.Lease, error)
-	patch(
+// A Backend is what one kind of client must provide.
+type Backend interface {
+	Get(ctx context.Context, key types.NamespacedName) (*coordinationv1.Lease, error)
+	Create(ctx context.Context, w *record.Write, dryRun []string) (*coordinationv1.Lease, error)
+	Patch(
 		ctx context.Context, key types.NamespacedName, w *record.Write, dryRun []string,
 	) (*coordinationv1.Lease, error)
-	delete(ctx context.Context, key types.NamespacedName, pre *metav1.Preconditions) error
-	list(ctx context.Context, namespace string, opts metav1.ListOptions) (*coordinationv1.LeaseList, error)
-	watch(ctx context.Context, namespace string, opts metav1.ListOptions) (watch.Interface, error)
+	Delete(ctx context.Context, key types.NamespacedName, pre *metav1.Preconditions) error
+	List(ctx context.Context, namespace string, opts metav1.ListOptions) (*coordinationv1.LeaseList, error)
+	Watch(ctx context.Context, namespace string, opts metav1.ListOptions) (watch.Interface, error)
 }
 
 var (
+	// ErrCannotWatch is a Backend's answer if its client has no way to watch.
+	ErrCannotWatch = Final(errors.New("this client cannot watch"))
+	// ErrDryRun means that a write succeeded as a dry run that nobody asked for.
+	ErrDryRun = Final(errors.New("the client makes every write a dry run, which stores nothing: use one without DryRun"))
+
 	errWrongReply = errors.New("the reply is not the Lease that was asked for")
 	errGoexit     = Final(errors.New("the client ended its goroutine without a reply"))
 )
@@ -42,31 +47,38 @@ var (
 type Store struct {
 	// OnPanic, if set, hears of each panic in the client, with its stack. Set it before the first request.
 	OnPanic func(*Panic)
+	// OnSilence hears of each call of Suspect. It is set if the Backend has an HTTP client of its own.
+	OnSilence func(sent time.Time)
 
-	backend backend
+	backend Backend
 	clock   clock
 	rights  *lru.Cache  // of each right
-	line    *connection // nil unless the Store has an HTTP client of its own
 	real    atomic.Bool // a reply has shown that the backend is no fake
 }
 
-func newStore(b backend) *Store { return &Store{backend: b, rights: lru.New(maxRights)} }
+// New returns a Store over b.
+func New(b Backend) *Store { return &Store{backend: b, rights: lru.New(maxRights)} }
 
 // Now reads the local clock, and sets it beside the server's where the Store has seen that.
 func (s *Store) Now() record.Now { return s.clock.read(time.Now()) }
 
+// NoteDate is told the Date header of a reply that has just come, and when its request was sent.
+func (s *Store) NoteDate(date, sent time.Time) {
+	s.clock.date.Store(&sample{shown: date, sent: sent, received: time.Now()})
+}
+
 // Suspect says that a request sent at the given time has had no answer. If nothing else has been answered
 // since, and the Store owns its connection, later requests go out on a new one.
 func (s *Store) Suspect(sent time.Time) {
-	if s.line != nil {
-		s.line.suspect(sent)
+	if s.OnSilence != nil {
+		s.OnSilence(sent)
 	}
 }
 
 // Get reads a Lease from the server, never from a cache. That it does not exist is no error.
 func (s *Store) Get(ctx context.Context, key types.NamespacedName) (record.Record, error) {
 	r, err := s.lease(ctx, verbGet, key, func(ctx context.Context) (*coordinationv1.Lease, error) {
-		return s.backend.get(ctx, key)
+		return s.backend.Get(ctx, key)
 	})
 	if FaultOf(err) == Race {
 		return record.Absent(key), nil
@@ -81,7 +93,7 @@ func (s *Store) Write(ctx context.Context, key types.NamespacedName, w *record.W
 	}
 	if w.Delete != nil {
 		return request(ctx, s, verbDelete, key.Namespace, func(ctx context.Context) (record.Record, error) {
-			return record.Absent(key), s.backend.delete(ctx, key, w.Delete)
+			return record.Absent(key), s.backend.Delete(ctx, key, w.Delete)
 		})
 	}
 	return s.send(ctx, key, w, nil)
@@ -103,11 +115,11 @@ func (s *Store) send(
 	}
 	r, err := s.lease(ctx, v, key, func(ctx context.Context) (*coordinationv1.Lease, error) {
 		if w.Create == nil {
-			return s.backend.patch(ctx, key, w, dryRun)
+			return s.backend.Patch(ctx, key, w, dryRun)
 		}
-		lease, err := s.backend.create(ctx, w, dryRun)
+		lease, err := s.backend.Create(ctx, w, dryRun)
 		if err == nil && dryRun == nil && lease != nil && lease.UID != "" && lease.ResourceVersion == "" {
-			return nil, errDryRun // Something on the way has made it one.
+			return nil, ErrDryRun // Something on the way has made it one.
 		}
 		return lease, err
 	})
@@ -122,7 +134,7 @@ func (s *Store) List(
 	ctx context.Context, namespace string, opts metav1.ListOptions,
 ) (*coordinationv1.LeaseList, error) {
 	return request(ctx, s, verbList, namespace, func(ctx context.Context) (*coordinationv1.LeaseList, error) {
-		list, err := s.backend.list(ctx, namespace, opts)
+		list, err := s.backend.List(ctx, namespace, opts)
 		if err != nil {
 			return nil, err
 		}
@@ -169,7 +181,7 @@ func request[T any](
 	// client-go repeats a write after a 5xx with Retry-After, and tells only of the last attempt.
 	var attempts atomic.Int32
 	traced := ctx
-	if v.writes() && s.line == nil {
+	if v.writes() && s.OnSilence == nil {
 		traced = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{WroteHeaders: func() { attempts.Add(1) }})
 	}
 	done := make(chan result, 1)

@@ -23,7 +23,7 @@ func take(holder string) txn.Decision {
 
 func TestARunThatLosesARaceDecidesAgainOnARead(t *testing.T) {
 	leases := &memstore.Store{}
-	a, b := memlease.New(t, leases, "pool"), memlease.New(t, leases, "pool")
+	a, b := memlease.New(leases, "pool"), memlease.New(leases, "pool")
 	absent, err := b.Read(t.Context())
 	if _, takeErr := a.Run(t.Context(), txn.Brief(), txn.View{}, take("a_1")); err != nil || takeErr != nil {
 		t.Fatal(err, takeErr)
@@ -36,7 +36,7 @@ func TestARunThatLosesARaceDecidesAgainOnARead(t *testing.T) {
 
 func TestNoAnswerRestsOnMemory(t *testing.T) {
 	leases := &memstore.Store{}
-	a := memlease.New(t, leases, "pool")
+	a := memlease.New(leases, "pool")
 	if _, err := a.Run(t.Context(), txn.Brief(), txn.View{}, take("a_1")); err != nil {
 		t.Fatal(err)
 	}

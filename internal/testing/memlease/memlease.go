@@ -3,7 +3,6 @@ package memlease
 
 import (
 	"fmt"
-	"testing"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -14,18 +13,15 @@ import (
 	"github.com/leaselock/leaselock/internal/observe"
 	"github.com/leaselock/leaselock/internal/record"
 	"github.com/leaselock/leaselock/internal/store"
-	"github.com/leaselock/leaselock/internal/testing/testenv"
 	"github.com/leaselock/leaselock/internal/txn"
 )
 
 // New returns a new Client's way to the Lease with this name.
-func New(tb testing.TB, leases *memstore.Store, name string) txn.Lease {
-	tb.Helper()
-	s, err := store.ForConfig(testenv.Port{Store: leases}.Config())
-	if err != nil {
-		tb.Fatal(err)
+func New(leases *memstore.Store, name string) txn.Lease {
+	return txn.Lease{
+		Store: store.New(backend{leases}), Memory: txn.NewMemory(),
+		Key: types.NamespacedName{Namespace: "default", Name: name},
 	}
-	return txn.Lease{Store: s, Memory: txn.NewMemory(), Key: types.NamespacedName{Namespace: "default", Name: name}}
 }
 
 // Request returns a request for an exclusive hold of lease.

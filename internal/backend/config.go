@@ -1,4 +1,4 @@
-package store
+package backend
 
 import (
 	"net/http"
@@ -8,6 +8,8 @@ import (
 	coordinationv1client "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/transport"
+
+	"github.com/leaselock/leaselock/internal/store"
 )
 
 // qps limits all requests but renewals and releases, whose rate the number of holds already bounds.
@@ -16,9 +18,10 @@ const qps = 1000
 // ForConfig returns a Store with a client of its own, which shares no rate limiter with cfg's other users,
 // reads the Date header, and can change its connection. It speaks protobuf unless cfg asks for JSON. It
 // does not change cfg.
-func ForConfig(cfg *rest.Config) (*Store, error) {
-	s := newStore(nil)
-	s.line = &connection{}
+func ForConfig(cfg *rest.Config) (*store.Store, error) {
+	leases, line := &clientset{}, &connection{}
+	s := store.New(leases)
+	s.OnSilence = line.suspect
 	own := *cfg
 	own.ContentConfig = rest.ContentConfig{
 		ContentType:        runtime.ContentTypeProtobuf,
@@ -41,20 +44,18 @@ func ForConfig(cfg *rest.Config) (*Store, error) {
 	}
 	own.WrapTransport = transport.Wrappers(
 		func(next http.RoundTripper) http.RoundTripper {
-			s.line.next = next
-			return s.line
+			line.next = next
+			return line
 		},
 		cfg.WrapTransport,
-		func(next http.RoundTripper) http.RoundTripper { return replyReader{next: next, clock: &s.clock} },
+		func(next http.RoundTripper) http.RoundTripper { return replyReader{next: next, store: s} },
 	)
 	c, err := coordinationv1client.NewForConfig(&own)
 	if err != nil {
 		return nil, err
 	}
-	s.backend = clientset{
-		plain:  coordinationv1client.New(singleShot{Interface: c.RESTClient()}),
-		upkeep: coordinationv1client.New(singleShot{Interface: c.RESTClient(), unthrottled: true}),
-	}
+	leases.plain = coordinationv1client.New(singleShot{Interface: c.RESTClient()})
+	leases.upkeep = coordinationv1client.New(singleShot{Interface: c.RESTClient(), unthrottled: true})
 	return s, nil
 }
 

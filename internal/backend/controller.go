@@ -1,8 +1,7 @@
-package store
+package backend
 
 import (
 	"context"
-	"errors"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -15,20 +14,16 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/store"
 )
 
-var (
-	leaseKind      = coordinationv1.SchemeGroupVersion.WithKind("Lease")
-	errCannotWatch = Final(errors.New("this client cannot watch"))
-	errDryRun      = Final(errors.New(
-		"the client makes every write a dry run, which stores nothing: use one without DryRun"))
-)
+var leaseKind = coordinationv1.SchemeGroupVersion.WithKind("Lease")
 
 // cachedContinue is the continue token of every List that a manager's cache serves, and the cache refuses it.
 const cachedContinue = "continue-not-supported"
 
 // ForClient returns a Store over a controller-runtime client or its fake.
-func ForClient(c client.Client) *Store { return newStore(controller{c}) }
+func ForClient(c client.Client) *store.Store { return store.New(controller{c}) }
 
 // controller handles Leases as Unstructured, so the client's scheme need not know them.
 type controller struct{ c client.Client }
@@ -62,10 +57,10 @@ func (s *dryRunSpy) ApplyToCreate(o *client.CreateOptions) { s.dryRun = &o.DryRu
 func (s *dryRunSpy) ApplyToPatch(o *client.PatchOptions)   { s.dryRun = &o.DryRun }
 func (s *dryRunSpy) ApplyToDelete(o *client.DeleteOptions) { s.dryRun = &o.DryRun }
 
-// verdict returns the request's error, or errDryRun if it succeeded as a dry run that nobody asked for.
+// verdict returns the request's error, or store.ErrDryRun if it succeeded as a dry run that nobody asked for.
 func (s *dryRunSpy) verdict(err error, asked []string) error {
 	if err == nil && len(asked) == 0 && s.dryRun != nil && len(*s.dryRun) > 0 {
-		return errDryRun
+		return store.ErrDryRun
 	}
 	return err
 }
@@ -81,15 +76,15 @@ func PatchLive(
 	return spy.verdict(c.Patch(own(ctx), u, client.RawPatch(types.JSONPatchType, p.JSON()), all, spy), opts.DryRun)
 }
 
-func (c controller) get(ctx context.Context, key types.NamespacedName) (*coordinationv1.Lease, error) {
+func (c controller) Get(ctx context.Context, key types.NamespacedName) (*coordinationv1.Lease, error) {
 	u := Stub(leaseKind, key)
 	if err := GetLive(ctx, c.c, u); err != nil {
 		return nil, err
 	}
-	return toLease(u)
+	return store.ToLease(u)
 }
 
-func (c controller) create(ctx context.Context, w *record.Write, dryRun []string) (*coordinationv1.Lease, error) {
+func (c controller) Create(ctx context.Context, w *record.Write, dryRun []string) (*coordinationv1.Lease, error) {
 	content, err := runtime.DefaultUnstructuredConverter.ToUnstructured(w.Create)
 	if err != nil {
 		return nil, err
@@ -101,25 +96,25 @@ func (c controller) create(ctx context.Context, w *record.Write, dryRun []string
 	if err := spy.verdict(c.c.Create(own(ctx), u, opts, spy), dryRun); err != nil {
 		return nil, err
 	}
-	return toLease(u)
+	return store.ToLease(u)
 }
 
-func (c controller) patch(
+func (c controller) Patch(
 	ctx context.Context, key types.NamespacedName, w *record.Write, dryRun []string,
 ) (*coordinationv1.Lease, error) {
 	u := Stub(leaseKind, key)
 	if err := PatchLive(ctx, c.c, u, w.Patch, patchOptions(w, dryRun)); err != nil {
 		return nil, err
 	}
-	return toLease(u)
+	return store.ToLease(u)
 }
 
-func (c controller) delete(ctx context.Context, key types.NamespacedName, pre *metav1.Preconditions) error {
+func (c controller) Delete(ctx context.Context, key types.NamespacedName, pre *metav1.Preconditions) error {
 	spy := &dryRunSpy{}
 	return spy.verdict(c.c.Delete(own(ctx), Stub(leaseKind, key), client.Preconditions(*pre), spy), nil)
 }
 
-func (c controller) list(
+func (c controller) List(
 	ctx context.Context, namespace string, opts metav1.ListOptions,
 ) (*coordinationv1.LeaseList, error) {
 	selector, err := labels.Parse(opts.LabelSelector)
@@ -137,17 +132,17 @@ func (c controller) list(
 		u.SetContinue("")
 		if opts.Limit > 0 && int64(len(u.Items)) >= opts.Limit {
 			opts.Limit = 0 // The cache has cut the list short, and has no next page.
-			return c.list(ctx, namespace, opts)
+			return c.List(ctx, namespace, opts)
 		}
 	}
 	list := &coordinationv1.LeaseList{}
 	return list, runtime.DefaultUnstructuredConverter.FromUnstructured(u.UnstructuredContent(), list)
 }
 
-func (c controller) watch(ctx context.Context, namespace string, opts metav1.ListOptions) (watch.Interface, error) {
+func (c controller) Watch(ctx context.Context, namespace string, opts metav1.ListOptions) (watch.Interface, error) {
 	watcher, ok := c.c.(client.WithWatch)
 	if !ok {
-		return nil, errCannotWatch
+		return nil, store.ErrCannotWatch
 	}
 	return watcher.Watch(ctx, emptyList(), &client.ListOptions{Namespace: namespace, Raw: &opts})
 }
@@ -156,9 +151,4 @@ func emptyList() *unstructured.UnstructuredList {
 	list := &unstructured.UnstructuredList{}
 	list.SetGroupVersionKind(coordinationv1.SchemeGroupVersion.WithKind("LeaseList"))
 	return list
-}
-
-func toLease(u *unstructured.Unstructured) (*coordinationv1.Lease, error) {
-	lease := &coordinationv1.Lease{}
-	return lease, runtime.DefaultUnstructuredConverter.FromUnstructured(u.Object, lease)
 }

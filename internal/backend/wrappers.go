@@ -1,4 +1,4 @@
-package store
+package backend
 
 import (
 	"context"
@@ -11,7 +11,7 @@ import (
 var (
 	clientType = reflect.TypeFor[client.Client]()
 	// libraryPath is the root package, whose only client is Guard.
-	libraryPath, _, _ = strings.Cut(reflect.TypeFor[Store]().PkgPath(), "/internal/")
+	libraryPath, _, _ = strings.Cut(reflect.TypeFor[controller]().PkgPath(), "/internal/")
 )
 
 // isPlain reports whether c is controller-runtime's real client, bare or inside only that package's own

@@ -1,4 +1,6 @@
-package store
+// Package backend makes a store.Store of each kind of Kubernetes client. The packages that get and keep a Lease know
+// none of those clients.
+package backend
 
 import (
 	"context"
@@ -10,11 +12,12 @@ import (
 	coordinationv1client "k8s.io/client-go/kubernetes/typed/coordination/v1"
 
 	"github.com/leaselock/leaselock/internal/record"
+	"github.com/leaselock/leaselock/internal/store"
 )
 
 // ForClientset returns a Store over a client-go clientset or one of its fakes.
-func ForClientset(c coordinationv1client.LeasesGetter) *Store {
-	return newStore(clientset{plain: c, upkeep: c})
+func ForClientset(c coordinationv1client.LeasesGetter) *store.Store {
+	return store.New(clientset{plain: c, upkeep: c})
 }
 
 type clientset struct {
@@ -22,18 +25,18 @@ type clientset struct {
 	upkeep coordinationv1client.LeasesGetter // for renewals and releases
 }
 
-func (c clientset) get(ctx context.Context, key types.NamespacedName) (*coordinationv1.Lease, error) {
+func (c clientset) Get(ctx context.Context, key types.NamespacedName) (*coordinationv1.Lease, error) {
 	return c.plain.Leases(key.Namespace).Get(ctx, key.Name, metav1.GetOptions{})
 }
 
-func (c clientset) create(ctx context.Context, w *record.Write, dryRun []string) (*coordinationv1.Lease, error) {
+func (c clientset) Create(ctx context.Context, w *record.Write, dryRun []string) (*coordinationv1.Lease, error) {
 	// The encoder writes to the object, and a hedged request sends it twice at once.
 	return c.plain.Leases(w.Create.Namespace).Create(ctx, w.Create.DeepCopy(), metav1.CreateOptions{
 		FieldManager: w.Manager, DryRun: dryRun,
 	})
 }
 
-func (c clientset) patch(
+func (c clientset) Patch(
 	ctx context.Context, key types.NamespacedName, w *record.Write, dryRun []string,
 ) (*coordinationv1.Lease, error) {
 	leases := c.plain
@@ -49,16 +52,16 @@ func patchOptions(w *record.Write, dryRun []string) metav1.PatchOptions {
 	return metav1.PatchOptions{FieldManager: w.Manager, FieldValidation: metav1.FieldValidationIgnore, DryRun: dryRun}
 }
 
-func (c clientset) delete(ctx context.Context, key types.NamespacedName, pre *metav1.Preconditions) error {
+func (c clientset) Delete(ctx context.Context, key types.NamespacedName, pre *metav1.Preconditions) error {
 	return c.plain.Leases(key.Namespace).Delete(ctx, key.Name, metav1.DeleteOptions{Preconditions: pre})
 }
 
-func (c clientset) list(
+func (c clientset) List(
 	ctx context.Context, namespace string, opts metav1.ListOptions,
 ) (*coordinationv1.LeaseList, error) {
 	return c.plain.Leases(namespace).List(ctx, opts)
 }
 
-func (c clientset) watch(ctx context.Context, namespace string, opts metav1.ListOptions) (watch.Interface, error) {
+func (c clientset) Watch(ctx context.Context, namespace string, opts metav1.ListOptions) (watch.Interface, error) {
 	return c.plain.Leases(namespace).Watch(ctx, opts)
 }

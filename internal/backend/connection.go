@@ -1,4 +1,4 @@
-package store
+package backend
 
 import (
 	"context"
@@ -8,6 +8,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/leaselock/leaselock/internal/store"
 )
 
 const (
@@ -74,7 +76,7 @@ func (c *connection) WrappedRoundTripper() http.RoundTripper { return c.next }
 // refuses a web page in the place of a success, since client-go does not read the reply to a delete.
 type replyReader struct {
 	next  http.RoundTripper
-	clock *clock
+	store *store.Store
 }
 
 func (r replyReader) RoundTrip(req *http.Request) (*http.Response, error) {
@@ -91,7 +93,7 @@ func (r replyReader) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 	if !page && (success || resp.StatusCode == http.StatusNotFound) {
 		if date, err := http.ParseTime(resp.Header.Get("Date")); err == nil {
-			r.clock.date.Store(&sample{shown: date, sent: sent, received: time.Now()})
+			r.store.NoteDate(date, sent)
 		}
 	}
 	return resp, nil
