@@ -25,13 +25,19 @@ import (
 )
 
 var (
-	schedules = flag.Uint64("schedules", defaultSchedules, "how many schedules to run")
+	schedules = flag.Uint64("schedules", 0, "how many schedules to run (default 20, or 4 with -short)")
 	firstSeed = flag.Uint64("seed", 1, "the first schedule's seed")
 	mixed     = flag.Bool("mixed", false, "run half of the processes on the releases, built from git")
 )
 
 func TestMain(m *testing.M) {
 	flag.Parse()
+	if *schedules == 0 {
+		*schedules = usualSchedules
+		if testing.Short() {
+			*schedules = shortSchedules
+		}
+	}
 	if *mixed {
 		release.Relaunch()
 	}
@@ -42,7 +48,7 @@ func TestMain(m *testing.M) {
 }
 
 const (
-	defaultSchedules = 20
+	usualSchedules, shortSchedules = 20, 4
 
 	namespace  = "sim"
 	operatorID = 1000
@@ -245,7 +251,7 @@ func TestSimulation(t *testing.T) {
 			sum.losses.Load(), sum.handOvers.Load(), sum.turns.Load(), sum.claims.Load(), sum.names.Load(),
 			sum.batched.Load())
 		rarest := min(sum.crashes.Load(), sum.losses.Load(), sum.claims.Load(), sum.turns.Load(), sum.handOvers.Load())
-		if *schedules >= defaultSchedules && !t.Failed() && rarest == 0 {
+		if *schedules >= usualSchedules && !t.Failed() && rarest == 0 {
 			t.Error("the schedules are too gentle to show anything")
 		}
 	})

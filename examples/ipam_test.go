@@ -1,11 +1,12 @@
 //go:build unix
 
-package main
+package examples_test
 
 import (
 	"bufio"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"syscall"
@@ -16,23 +17,30 @@ import (
 	"github.com/leaselock/leaselock/internal/testing/testenv"
 )
 
-const runMain = "IPAM_TEST_RUN_MAIN"
+// addressLabel is on each record that the example makes.
+const addressLabel = "ipam.example.com/address"
 
-func TestMain(m *testing.M) {
-	if os.Getenv(runMain) != "" {
-		main()
-		return
+func TestIPAM(t *testing.T) {
+	program := filepath.Join(t.TempDir(), "ipam")
+	must(t, goCommand(t, "build", "-ldflags=-w", "-o", program, "./ipam").Run())
+	for name, test := range map[string]func(*testing.T, string){
+		"the lock prevents duplicates through a kill":                        ipamWithTheLock,
+		"without the lock there are duplicates, and a cluster is left clean": ipamWithoutTheLock,
+		"Ctrl-C leaves nothing behind":                                       ipamInterrupted,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t, program)
+		})
 	}
-	testenv.Main(m)
 }
 
-// command runs the example in a process group of its own, and checks afterwards that it left no file or process.
-func command(t *testing.T, args ...string) *exec.Cmd {
+// isolated runs program in a process group of its own, and checks afterwards that it left no file or process.
+func isolated(t *testing.T, program string, args ...string) *exec.Cmd {
 	t.Helper()
-	testenv.NeedServer(t)
 	tmp := t.TempDir()
-	cmd := exec.CommandContext(t.Context(), os.Args[0], args...)
-	cmd.Env = append(os.Environ(), runMain+"=1", "TMPDIR="+tmp)
+	cmd := exec.CommandContext(t.Context(), program, args...)
+	cmd.Env = append(os.Environ(), "TMPDIR="+tmp)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	t.Cleanup(func() {
 		if files, err := os.ReadDir(tmp); err != nil || len(files) > 0 {
@@ -57,17 +65,17 @@ func expect(t *testing.T, cmd *exec.Cmd, pattern string) {
 	}
 }
 
-func TestTheLockPreventsDuplicatesThroughAKill(t *testing.T) {
-	expect(t, command(t), `(?s)SIGKILL.*takes over.*21 records of 21 addresses: 0 duplicates`)
+func ipamWithTheLock(t *testing.T, program string) {
+	expect(t, isolated(t, program), `(?s)SIGKILL.*takes over.*21 records of 21 addresses: 0 duplicates`)
 }
 
-func TestWithoutTheLockThereAreDuplicatesAndAClusterIsLeftClean(t *testing.T) {
+func ipamWithoutTheLock(t *testing.T, program string) {
 	plane := testenv.Shared(t)
 	kubeconfig, err := plane.Kubeconfig()
 	if err != nil {
 		t.Fatal(err)
 	}
-	expect(t, command(t, "-no-lock", "-kubeconfig", kubeconfig), `: [1-9]\d* duplicates`)
+	expect(t, isolated(t, program, "-no-lock", "-kubeconfig", kubeconfig), `: [1-9]\d* duplicates`)
 
 	core := plane.Clientset().CoreV1()
 	records, err := core.ConfigMaps("").List(t.Context(), metav1.ListOptions{LabelSelector: addressLabel})
@@ -82,8 +90,8 @@ func TestWithoutTheLockThereAreDuplicatesAndAClusterIsLeftClean(t *testing.T) {
 	}
 }
 
-func TestCtrlCLeavesNothingBehind(t *testing.T) {
-	cmd := command(t)
+func ipamInterrupted(t *testing.T, program string) {
+	cmd := isolated(t, program)
 	out, err := cmd.StdoutPipe()
 	if err == nil {
 		err = cmd.Start()
