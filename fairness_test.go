@@ -46,6 +46,9 @@ func TestASlowWaiterIsServedHoweverQuickItsRivals(t *testing.T) {
 				75 * time.Millisecond: 3 * time.Second, time.Second: time.Minute,
 			} {
 				t.Run(fmt.Sprint(kind, "/", rivals, "/", oneWay), func(t *testing.T) {
+					if testing.Short() && limit == time.Minute {
+						t.Skip("its rivals make thousands of requests while it waits")
+					}
 					inMemory(t, func(e *env) {
 						work := max(oneWay/4, 20*time.Millisecond)
 						for range 2 {

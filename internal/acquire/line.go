@@ -141,11 +141,10 @@ func (l *line) drop(t *Tenure) {
 // the Client waits for key or has it.
 func (ls *Lines) Blocker(key types.NamespacedName) (b record.Blocker, known bool) {
 	ls.with(key, func(l *line) {
-		switch {
-		case l.blocker != nil:
+		if l.blocker != nil {
 			b, known = *l.blocker, true
-		case l.hasWaiters():
-			b, known = cmp.Or(l.front, l.first()).asBlocker(), true
+		} else {
+			b, known = l.firstWaiter()
 		}
 	})
 	return b, known
@@ -153,12 +152,16 @@ func (ls *Lines) Blocker(key types.NamespacedName) (b record.Blocker, known bool
 
 // FirstWaiter describes the first of the Client's callers who wait for key, if any do.
 func (ls *Lines) FirstWaiter(key types.NamespacedName) (b record.Blocker, waits bool) {
-	ls.with(key, func(l *line) {
-		if l.hasWaiters() {
-			b, waits = cmp.Or(l.front, l.first()).asBlocker(), true
-		}
-	})
+	ls.with(key, func(l *line) { b, waits = l.firstWaiter() })
 	return b, waits
+}
+
+func (l *line) firstWaiter() (b record.Blocker, waits bool) {
+	p := cmp.Or(l.front, l.first())
+	if p == nil {
+		return b, false
+	}
+	return record.Blocker{Name: p.req.Identity, Reason: p.req.Reason}, true
 }
 
 // Refusal returns the error for a caller whom the Client's own line keeps out.

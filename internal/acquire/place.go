@@ -48,10 +48,6 @@ func (p *Place) terms() Terms {
 
 func (p *Place) with(change func(*line)) { p.req.Lines.with(p.req.Lease.Key, change) }
 
-func (p *Place) asBlocker() record.Blocker {
-	return record.Blocker{Name: p.req.Identity, Reason: p.req.Reason}
-}
-
 // Acquire waits until it has a Tenure, which the caller must Exit. holding gives the keys that the caller holds
 // already, for the log of a long wait.
 func (r *Request) Acquire(ctx context.Context, holding func(context.Context) []string) (*Tenure, error) {

@@ -10,8 +10,6 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/utils/ptr"
-	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
 	"github.com/leaselock/leaselock/internal/chance"
 	"github.com/leaselock/leaselock/internal/errs"
@@ -29,6 +27,7 @@ type Entry struct {
 	Name     string
 	LockTTL  time.Duration
 	Meta     record.Meta
+	DryRun   bool // each step gives its usual answer, and writes nothing
 }
 
 // AnyOwner matches every record. No real owner has an empty name.
@@ -74,14 +73,9 @@ func (e Entry) belongsTo(v txn.View, owner types.NamespacedName) bool {
 	return owner == AnyOwner || stored.Name == "" || stored == owner
 }
 
-func dryRun(ctx context.Context) bool {
-	req, err := admission.RequestFromContext(ctx)
-	return err == nil && ptr.Deref(req.DryRun, false)
-}
-
 // change is a txn.Run, except that a dry run stops short of the write.
 func (e Entry) change(ctx context.Context, from txn.View, decide txn.Decision) (txn.Result, error) {
-	if !dryRun(ctx) {
+	if !e.DryRun {
 		return e.Lease.Run(ctx, txn.Brief(), from, decide)
 	}
 	return e.Lease.Run(ctx, txn.Brief(), txn.View{}, func(v txn.View, facts txn.Facts) (*record.Write, error) {
@@ -117,7 +111,7 @@ func (e Entry) register(ctx context.Context, owner types.NamespacedName) (txn.Re
 
 // Deregister frees the name, if owner has it.
 func (e Entry) Deregister(ctx context.Context, owner types.NamespacedName) error {
-	if dryRun(ctx) {
+	if e.DryRun {
 		return nil
 	}
 	var first txn.View
@@ -177,7 +171,7 @@ func (e Entry) tryUnlock(ctx context.Context, locked txn.View) (stood bool, _ er
 			return nil, nil // It has ended, perhaps by an attempt whose reply was lost.
 		case !locked.Exists && e.checkRegistered(v) != nil:
 			return nil, e.checkRegistered(v)
-		case !v.NameLocked() && !dryRun(ctx): // A dry run's TryLock has locked nothing.
+		case !v.NameLocked() && !e.DryRun: // A dry run's TryLock has locked nothing.
 			return nil, fmt.Errorf("%w: the name is not locked", errs.ErrNotHeld)
 		}
 		locked = v

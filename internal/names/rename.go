@@ -88,7 +88,7 @@ func (r rename) finishReplay(ctx context.Context, old txn.View, unlockOld func(e
 
 // deleteOld returns an error only if the old name is certain to stand.
 func (r rename) deleteOld(ctx context.Context, old txn.View) error {
-	if dryRun(ctx) {
+	if r.to.DryRun {
 		return nil
 	}
 	facts, err := r.from.deleteLocked(ctx, old)
