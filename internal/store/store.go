@@ -36,7 +36,8 @@ var (
 	// ErrCannotWatch is a Backend's answer if its client has no way to watch.
 	ErrCannotWatch = Final(errors.New("this client cannot watch"))
 	// ErrDryRun means that a write succeeded as a dry run that nobody asked for.
-	ErrDryRun = Final(errors.New("the client makes every write a dry run, which stores nothing: use one without DryRun"))
+	ErrDryRun = Final(errors.New(
+		"the client makes every write a dry run, which stores nothing: use one without DryRun"))
 
 	errWrongReply = errors.New("the reply is not the Lease that was asked for")
 	errGoexit     = Final(errors.New("the client ended its goroutine without a reply"))
