@@ -113,6 +113,16 @@ func (s *shell) gone(pid int) {
 	testenv.Eventually(s, "the command to be gone", func() bool { return !alive(pid) })
 }
 
+// suspend starts a job, presses Ctrl-Z once it is ready, and returns its process ID.
+func (s *shell) suspend(line string) int {
+	s.Helper()
+	s.press(line + "\n")
+	pid := s.ready()
+	s.press(ctrlZ)
+	s.see("Stopped")
+	return pid
+}
+
 func (s *shell) free() {
 	s.Helper()
 	if seen := s.inspect("pool"); seen.Holder != "" || len(seen.Waiters) > 0 {
@@ -205,10 +215,7 @@ var sameWithAndWithout = map[string]func(s *shell){
 		}
 	},
 	"Ctrl-Z, bg and fg": func(s *shell) {
-		s.press("$RUN " + jobLine + "\n")
-		pid := s.ready()
-		s.press(ctrlZ)
-		s.see("Stopped")
+		pid := s.suspend("$RUN " + jobLine)
 		s.ended(148)
 		s.press("bg\n")
 		testenv.Eventually(s, "the command to run", func() bool { return !stopped(pid) })
@@ -219,10 +226,7 @@ var sameWithAndWithout = map[string]func(s *shell){
 		s.ended(130)
 	},
 	"Ctrl-Z in a pipeline": func(s *shell) {
-		s.press("$RUN " + jobLine + " | cat\n")
-		pid := s.ready()
-		s.press(ctrlZ)
-		s.see("Stopped")
+		pid := s.suspend("$RUN " + jobLine + " | cat")
 		testenv.Eventually(s, "the command to stop", func() bool { return stopped(pid) })
 		s.press("kill %1\n")
 		s.gone(pid)
@@ -266,10 +270,7 @@ var sameWithAndWithout = map[string]func(s *shell){
 		s.ended(6)
 	},
 	"the terminal hangs up": func(s *shell) {
-		s.press("$RUN " + jobLine + "\n")
-		pid := s.ready()
-		s.press(ctrlZ)
-		s.see("Stopped")
+		pid := s.suspend("$RUN " + jobLine)
 		s.press("kill -HUP $$\n")
 		s.gone(pid)
 	},
