@@ -1,6 +1,6 @@
 // Command mutants shows that the simulation can fail. It breaks the protocol in one way at a time, through a
 // build overlay that leaves the source alone. It expects a violation from each, and expects the seed that
-// finds one to find it again. Run it from the module's root.
+// finds one to find it again, and to find none in the unbroken library. Run it from the module's root.
 package main
 
 import (
@@ -57,11 +57,28 @@ func main() {
 	if failed {
 		os.Exit(1)
 	}
+	if err := tryAll(context.Background(), chosen, testOf); err != nil {
+		fmt.Println("FAILED:", err)
+		os.Exit(1)
+	}
+}
+
+// tryAll prints what becomes of each mutant, and returns the first failure.
+func tryAll(ctx context.Context, chosen []mutant, testOf map[string]string) error {
+	dir, err := os.MkdirTemp("", "leaselock-unbroken-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	unbroken, err := mutant{}.build(ctx, dir)
+	if err != nil {
+		return err
+	}
 	var group errgroup.Group
 	group.SetLimit(runtime.GOMAXPROCS(0))
 	for _, m := range chosen {
 		group.Go(func() error {
-			finding, err := m.try(context.Background(), testOf[m.name])
+			finding, err := m.try(ctx, testOf[m.name], unbroken)
 			if err != nil {
 				finding = err.Error()
 			}
@@ -69,9 +86,7 @@ func main() {
 			return err
 		})
 	}
-	if group.Wait() != nil {
-		os.Exit(1)
-	}
+	return group.Wait()
 }
 
 // sources returns the broken text of each file that the mutant changes.
@@ -93,8 +108,8 @@ func (m mutant) sources() (map[string]string, error) {
 	return texts, nil
 }
 
-// build returns the path of the simulation, built in dir with the mutant's edits.
-func (m mutant) build(ctx context.Context, dir string) (string, error) {
+// build returns the simulation, built in dir with the mutant's edits.
+func (m mutant) build(ctx context.Context, dir string) (simulation, error) {
 	texts, err := m.sources()
 	overlay := struct{ Replace map[string]string }{map[string]string{}}
 	for file, text := range texts {
@@ -111,43 +126,55 @@ func (m mutant) build(ctx context.Context, dir string) (string, error) {
 	if out, err := build.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("STALE: it does not compile:\n%s", out)
 	}
-	return program, nil
+	return simulation(program), nil
 }
 
-func (m mutant) try(ctx context.Context, test string) (string, error) {
+// A simulation is the path of a built program.
+type simulation string
+
+// run returns the seed and the text of the first violation that a test finds, or else what it printed.
+func (s simulation) run(ctx context.Context, test string, from, schedules int) (seed int, text string, found bool) {
+	// On one thread, Go orders things that happen at the same instant in nearly the same way each time.
+	out, _ := exec.CommandContext(ctx, string(s), "-test.cpu=1", "-test.run", test,
+		"-seed", strconv.Itoa(from), "-schedules", strconv.Itoa(schedules)).CombinedOutput()
+	match := violation.FindSubmatch(out)
+	if match == nil {
+		return 0, string(out), false
+	}
+	seed, _ = strconv.Atoi(string(match[1])) // The pattern matches only digits.
+	return seed, string(match[2]), true
+}
+
+// try looks for a seed on which the mutant fails the test, and the unbroken library does not.
+func (m mutant) try(ctx context.Context, test string, unbroken simulation) (string, error) {
 	dir, err := os.MkdirTemp("", "leaselock-mutant-")
 	if err != nil {
 		return "", err
 	}
 	defer os.RemoveAll(dir)
-	program, err := m.build(ctx, dir)
+	broken, err := m.build(ctx, dir)
 	if err != nil {
 		return "", err
 	}
-	simulate := func(seed string, schedules int) (found [][]byte, out []byte) {
-		// On one thread, Go orders things that happen at the same instant in nearly the same way each time.
-		out, _ = exec.CommandContext(ctx, program, "-test.cpu=1", "-test.run", test,
-			"-seed", seed, "-schedules", strconv.Itoa(schedules)).CombinedOutput()
-		return violation.FindSubmatch(out), out
-	}
 	var findings []string
 	for from := 1; len(findings) < maxSeeds; {
-		found, out := simulate(strconv.Itoa(from), maxSchedules)
-		if found == nil {
-			return "", fmt.Errorf("NOT CAUGHT: the simulation printed:\n%s", out)
+		seed, text, found := broken.run(ctx, test, from, maxSchedules)
+		if !found {
+			return "", fmt.Errorf("NOT CAUGHT: the simulation printed:\n%s", text)
+		}
+		if _, text, found := unbroken.run(ctx, test, seed, 1); found {
+			return "", fmt.Errorf("PROVES NOTHING: the unbroken library fails seed %d too: %s", seed, text)
 		}
 		again := 0
 		for range replays {
-			if found, _ := simulate(string(found[1]), 1); found != nil {
+			if _, _, found := broken.run(ctx, test, seed, 1); found {
 				again++
 			}
 		}
-		findings = append(findings,
-			fmt.Sprintf("seed %s, again %d times in %d: %s", found[1], again, replays, found[2]))
+		findings = append(findings, fmt.Sprintf("seed %d, again %d times in %d: %s", seed, again, replays, text))
 		if again >= minReplays {
 			return strings.Join(findings, "; then "), nil
 		}
-		seed, _ := strconv.Atoi(string(found[1])) // The pattern matches only digits.
 		from = seed + 1
 	}
 	return "", errors.New("DOES NOT REPLAY: " + strings.Join(findings, "; "))
