@@ -14,6 +14,11 @@ const (
 // mutants has the mutants that each test of the simulation must catch.
 var mutants = map[string][]mutant{
 	"TestSimulation": ofTheProtocol, "TestControllers": ofTheWaitlist, "TestUnequalLatencies": ofFairness,
+	"TestNestsBehindLongHolds": {
+		{"a busy key always kept out of order", []edit{
+			{"internal/waitlist/step.go", "g.onlyFirst = !restIsQuick", "g.onlyFirst = false"},
+		}},
+	},
 	"TestWaitsBehindBatches": {
 		{"a batch that never ends", []edit{
 			{batch, "time.Now().Before(t.batchEnds) &&", "true &&"}, {batch, "time.Until(t.batchEnds))", "time.Hour)"},
@@ -36,9 +41,6 @@ var ofTheWaitlist = []mutant{
 	{"a Claim's end not kept for a later step", []edit{{visit, "wanted = wanted && !v.over", "wanted = false"}}},
 	{"a turn that never lapses", []edit{{request, "time.Until(deadline), func", "time.Hour, func"}}},
 	{"All keeps its keys without limit", []edit{{request, "forAll && p.want.MaxKeep > 0", "forAll && false"}}},
-	{"a busy key always kept out of order", []edit{
-		{"internal/waitlist/step.go", "g.onlyFirst = !restIsQuick", "g.onlyFirst = false"},
-	}},
 	{"a refusal resets the back-off", []edit{
 		{"internal/waitlist/reconcile.go", "if failures == 0 {", "if failures >= 0 {"},
 	}},

@@ -53,7 +53,8 @@ type replica struct {
 // A fleet is one schedule of controllers.
 type fleet struct {
 	*world
-	replicas []*replica
+	replicas   []*replica
+	newProgram func(*dice) program
 
 	activity sync.Mutex
 	active   map[string]time.Time // by identity and key: when code last entered or left
@@ -98,8 +99,8 @@ func (f *fleet) startReplica(ctx context.Context, id uint64) {
 	r.client = f.connect(f.config(r.net, testenv.Clocks{}, true), false,
 		leaselock.WithIdentity(r.identity), leaselock.WithTTL(maxTTL), leaselock.WithLogger(logr.Discard()))
 	for i := range 1 + d.below(5) {
-		j := &job{replica: r, name: fmt.Sprint(r.identity, ".", i), dice: newDice(f.seed, 1000*id+d.uint64()%1000)}
-		j.program, j.panics = newProgram(d, f.keys, f.limits), d.oneIn(4)
+		j := &job{replica: r, name: fmt.Sprint(r.identity, ".", i), dice: newDice(f.seed, 1000*id+uint64(i))}
+		j.program, j.panics = f.newProgram(d), d.oneIn(4)
 		j.failures = []int{0, 0, 0, 0, 1, 3, -1}[d.below(7)]
 		r.jobs[j.name] = j
 	}
@@ -152,7 +153,7 @@ func (r *replica) plan(d *dice, j *job) {
 	if !d.oneIn(3) {
 		return
 	}
-	other, deleted := newProgram(d, r.keys, r.limits), d.oneIn(2)
+	other, deleted := r.newProgram(d), d.oneIn(2)
 	time.AfterFunc(arrives+d.upTo(faultyTime-arrives+1), func() {
 		j.mu.Lock()
 		j.program, j.deleted = other, deleted
@@ -161,8 +162,9 @@ func (r *replica) plan(d *dice, j *job) {
 	})
 }
 
-// block is a blocking caller, who keeps coming while any request has yet to finish.
-func (f *fleet) block(ctx context.Context, id uint64) {
+// block is a blocking caller, who keeps coming while any request has yet to finish. next says which key it takes,
+// and for how long.
+func (f *fleet) block(ctx context.Context, id uint64, next func(*dice) (key string, work time.Duration)) {
 	d := newDice(f.seed, 10*id)
 	r := &replica{fleet: f, identity: fmt.Sprint("blocking", id)}
 	r.client = f.connect(f.config(&network{world: f.world, id: id, onJoin: func() {}}, testenv.Clocks{}, true), false,
@@ -170,11 +172,7 @@ func (f *fleet) block(ctx context.Context, id uint64) {
 	ctx = chance.With(ctx, d.uint64)
 	f.actors.Go(func() {
 		for ctx.Err() == nil && f.unfinished() != nil {
-			key, work := f.keys[d.below(len(f.keys))], d.upTo(200*time.Millisecond)
-			if !f.calm() {
-				time.Sleep(f.whileFaulty(d.upTo(time.Second)))
-				work = d.upTo(maxKeep)
-			}
+			key, work := next(d)
 			_ = leaselock.Do(ctx, r.lockFor(key, 0), func(ctx context.Context) error {
 				defer r.inside(key, grant{}, func() bool { return ctx.Err() == nil })()
 				time.Sleep(work)
@@ -182,6 +180,16 @@ func (f *fleet) block(ctx context.Context, id uint64) {
 			})
 		}
 	})
+}
+
+// anyKey is the work of a blocking caller whose holds are brief once the faults have stopped.
+func (f *fleet) anyKey(d *dice) (key string, work time.Duration) {
+	key, work = f.keys[d.below(len(f.keys))], d.upTo(200*time.Millisecond)
+	if !f.calm() {
+		time.Sleep(f.whileFaulty(d.upTo(time.Second)))
+		work = d.upTo(maxKeep)
+	}
+	return key, work
 }
 
 func (f *fleet) eachJob(do func(*job)) {
@@ -237,32 +245,22 @@ func (f *fleet) writes() (n int) {
 	return n
 }
 
-func (w *world) runControllers(t *testing.T) {
-	d := newDice(w.seed, 0)
+// runFleet has schedule start the controllers, and wait for as long as they may take. It checks what holds for
+// every fleet.
+func (w *world) runFleet(t *testing.T, d *dice, schedule func(context.Context, *fleet)) {
 	w.t, w.start, w.inside = t, time.Now(), map[string][]insider{}
-	w.keys, w.limits = []string{"x", "y", "z"}[:1+d.below(3)], [][]int{{0}, {0, 64}, {0, 2, 3}}[d.below(3)]
 	if d.oneIn(2) {
 		w.faultRate = 2 + d.below(15)
 	}
 	f := &fleet{world: w, active: map[string]time.Time{}, depth: map[string]int{}}
 	ctx, stop := context.WithCancel(logr.NewContext(t.Context(), logr.Discard()))
-	for id := range 1 + d.uint64()%3 {
-		f.startReplica(ctx, 1+id)
-	}
-	for id := range d.uint64() % 3 {
-		f.block(ctx, 5+id)
-	}
 	if w.faultRate == 0 { // Otherwise a release may fail, and leave a hold to expire.
 		go f.watchIdleLocks(ctx)
 	}
-
-	time.Sleep(faultyTime)
-	writesBefore := f.writes()
-	time.Sleep(finishBound)
+	schedule(ctx, f)
 	if j := f.unfinished(); j != nil {
 		w.violate(fmt.Sprintf("a request did not finish: %s %+v", j.name, j.program))
 	}
-	f.checkCosts(f.writes() - writesBefore)
 
 	// A work queue that is stopped with a request ready leaves a goroutine, so let it run dry first.
 	f.eachJob(func(j *job) { j.deleted = true })
@@ -273,10 +271,28 @@ func (w *world) runControllers(t *testing.T) {
 	w.checkQuiet()
 }
 
+func (w *world) runControllers(t *testing.T) {
+	d := newDice(w.seed, 0)
+	w.keys, w.limits = []string{"x", "y", "z"}[:1+d.below(3)], [][]int{{0}, {0, 64}, {0, 2, 3}}[d.below(3)]
+	w.runFleet(t, d, func(ctx context.Context, f *fleet) {
+		f.newProgram = func(d *dice) program { return newProgram(d, f.keys, f.limits) }
+		for id := range 1 + d.uint64()%3 {
+			f.startReplica(ctx, 1+id)
+		}
+		for id := range d.uint64() % 3 {
+			f.block(ctx, 5+id, f.anyKey)
+		}
+		time.Sleep(faultyTime)
+		writesBefore := f.writes()
+		time.Sleep(finishBound)
+		f.checkCosts(f.writes() - writesBefore)
+	})
+}
+
 func (f *fleet) checkCosts(writes int) {
 	runs := 0
 	f.eachJob(func(j *job) {
-		runs += j.calmRuns + 1
+		runs += j.calmRuns + j.calmRenewals + 1
 		f.totals.turns.Add(int64(j.calmRuns))
 		if j.finished && j.calmRuns > runsPerAsk*len(j.program)*(1+j.failed)+1 {
 			f.violate(fmt.Sprintf("too many reconciles: %d of %s %+v", j.calmRuns, j.name, j.program))

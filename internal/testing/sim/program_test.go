@@ -79,9 +79,11 @@ type job struct {
 	panics   bool // in place of returning an error
 	deleted  bool
 	finished bool
-	calmRuns int // reconciles since the faults stopped, but for those that a renewal called for
 	failed   int
 	renewAt  time.Time // when its standing Claim is due; zero if it has none
+
+	// Reconciles since the faults stopped: those that a renewal called for, and the rest.
+	calmRenewals, calmRuns int
 }
 
 func (j *job) reconcile(ctx context.Context) error {
@@ -89,7 +91,11 @@ func (j *job) reconcile(ctx context.Context) error {
 	p, over := j.program, j.deleted || j.finished
 	forRenewal := !j.renewAt.IsZero() && !time.Now().Before(j.renewAt)
 	j.renewAt = time.Time{}
-	if j.calm() && !over && !forRenewal {
+	switch {
+	case !j.calm() || over:
+	case forRenewal:
+		j.calmRenewals++
+	default:
 		j.calmRuns++
 	}
 	j.mu.Unlock()
