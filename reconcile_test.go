@@ -362,6 +362,26 @@ func TestAllGivesEarlierKeysBackAndThenWaitsForTheBusyOne(t *testing.T) {
 	}
 }
 
+func TestAllKeepsAKeyToItsOwnLimitThoughOnALaterStepsTerms(t *testing.T) {
+	inMemory(t, func(e *env) {
+		a := e.peer("a")
+		all := leaselock.All(a.reader(leaselock.WithMaxHold(2*time.Second)), a.lockOn("zone"))
+		var failed atomic.Bool
+		e.waitlisted(true, func(ctx context.Context, name string) error {
+			err := inSequence(all, a.lock())(ctx, name)
+			if err != nil || failed.Swap(true) {
+				return err
+			}
+			e.at("zone").blocked()
+			return errors.New("the Waitlist now knows both steps")
+		}).add("request")
+		time.Sleep(time.Second)
+		equal(e.T, "the holder at first", e.peer("b").inspect().Holder, "a")
+		time.Sleep(2 * time.Second)
+		equal(e.T, "the holder", e.holder(), "")
+	})
+}
+
 func TestAReconcileThatWaitsLongForASecondKeyIsToldToUseAll(t *testing.T) {
 	inMemory(t, func(e *env) {
 		var log logBook

@@ -119,9 +119,9 @@ func (r *request) update() {
 		}
 		for _, w := range r.inHand(g) {
 			needed = append(needed, w.ID())
-			if g.forAll && g.waits() && g.inOrder() {
-				keptByAll = append(keptByAll, w.ID())
-			}
+		}
+		if g.forAll && g.waits() {
+			keptByAll = append(keptByAll, r.keepForAll(s)...)
 		}
 	}
 	for _, p := range slices.Clone(r.places) {
@@ -137,6 +137,20 @@ func (r *request) update() {
 	if len(r.steps) == 0 && r.visits == 0 && !r.boosted {
 		delete(r.list.requests, r.name)
 	}
+}
+
+// keepForAll sets the limits of a waiting call of All on the turns that it has. They are the call's own, on whatever
+// terms it has a turn. It returns the Leases that may be kept for longer than a window.
+func (r *request) keepForAll(s *step) (kept []acquire.ID) {
+	for _, w := range s.goal.wants[:r.next(s.goal)] {
+		if own, _ := strictest(w.ID(), []*step{s}); own.MaxKeep > 0 {
+			r.keepUntil(r.placeFor(w.ID()), time.Now().Add(own.MaxKeep))
+		}
+		if s.goal.inOrder() {
+			kept = append(kept, w.ID())
+		}
+	}
+	return kept
 }
 
 // pursue takes a place for the next Lease of g. If g has them all, it has the request enqueued.
@@ -206,12 +220,6 @@ func (r *request) gotTurn(p *place, t *acquire.Tenure) {
 	p.line, p.turn = nil, t
 	if len(combine(r.steps, nil)) > 1 {
 		t.Pin()
-	}
-	forAll := slices.ContainsFunc(r.steps, func(s *step) bool {
-		return s.goal.waits() && s.goal.forAll && s.goal.has(p.want.ID()) && r.next(s.goal) < len(s.goal.wants)
-	})
-	if forAll && p.want.MaxKeep > 0 {
-		r.keepUntil(p, time.Now().Add(p.want.MaxKeep))
 	}
 	r.update()
 }

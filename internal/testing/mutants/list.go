@@ -40,7 +40,7 @@ var ofTheWaitlist = []mutant{
 	}},
 	{"a Claim's end not kept for a later step", []edit{{visit, "wanted = wanted && !v.over", "wanted = false"}}},
 	{"a turn that never lapses", []edit{{request, "time.Until(deadline), func", "time.Hour, func"}}},
-	{"All keeps its keys without limit", []edit{{request, "forAll && p.want.MaxKeep > 0", "forAll && false"}}},
+	{"All keeps its keys without limit", []edit{{request, "own.MaxKeep > 0 {", "false {"}}},
 	{"a refusal resets the back-off", []edit{
 		{"internal/waitlist/reconcile.go", "if failures == 0 {", "if failures >= 0 {"},
 	}},
