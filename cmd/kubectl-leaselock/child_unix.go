@@ -163,7 +163,7 @@ func (c *child) passOn(sig os.Signal) {
 }
 
 func (c *child) onEnd(status syscall.WaitStatus) *outcome {
-	hadTerminal := c.terminal.takeBack()
+	hadTerminal := c.terminal.returnToJob()
 	if !status.Signaled() {
 		return &outcome{code: status.ExitStatus()}
 	}

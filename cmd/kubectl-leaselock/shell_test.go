@@ -294,6 +294,19 @@ func TestACommandBehavesTheSameWithRunAsWithout(t *testing.T) {
 	}
 }
 
+// A pager that asks for the terminal just as the command ends is stopped, and run may hear of the end first. Here
+// the pager stops itself, so that run does not hear of it at all.
+func TestAPagerThatWaitsForTheTerminalGoesOnWhenTheCommandEnds(t *testing.T) {
+	s := newCluster(t).shell(underLock(""))
+	s.press(`$RUN sh -c 'stty -echo; echo; until test -e go; do sleep .05; done' | ` +
+		`sh -c 'read -r _; echo "ready $$."; kill -TTIN $$; echo "paging $$."'` + "\n")
+	pager := s.ready()
+	testenv.Eventually(t, "the pager to stop", func() bool { return stopped(pager) })
+	s.must(os.WriteFile(filepath.Join(s.dir, "go"), nil, 0o600))
+	s.see(`paging \d+`)
+	s.ended(0)
+}
+
 func TestTheLockIsHeldUntilTheWholeGroupHasGone(t *testing.T) {
 	s := newCluster(t).shell(underLock(""))
 	s.press(

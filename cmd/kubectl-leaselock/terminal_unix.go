@@ -76,13 +76,23 @@ func (t *terminal) takeBack() (wasLent bool) {
 	return true
 }
 
+// returnToJob is takeBack for a job that is to go on. It continues any other command of the pipeline that has been
+// stopped for using the terminal, whether or not this process has heard of that yet.
+func (t *terminal) returnToJob() (wasLent bool) {
+	if !t.takeBack() {
+		return false
+	}
+	_ = syscall.Kill(0, syscall.SIGCONT)
+	return true
+}
+
 // onJobControl handles a signal that the terminal has sent to this process's own group.
 func (c *child) onJobControl(sig os.Signal) {
 	switch {
 	case sig == syscall.SIGWINCH:
 		c.signal(syscall.SIGWINCH)
-	case sig != syscall.SIGTSTP && c.terminal.takeBack():
-		_ = syscall.Kill(0, syscall.SIGCONT) // Another command of the pipeline has asked for the terminal.
+	case sig != syscall.SIGTSTP && c.terminal.returnToJob():
+		// Another command of the pipeline has asked for the terminal.
 	default:
 		c.toldToStop = true
 		c.signal(syscall.SIGTSTP)
