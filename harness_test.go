@@ -156,7 +156,7 @@ func onFakes(t *testing.T, test func(*env)) {
 		return
 	}
 	t.Run("SimpleClientset", func(t *testing.T) {
-		synctest.Test(t, func(t *testing.T) { test(fakes["SimpleClientset"](t)) })
+		inBubble(t, fakes["SimpleClientset"], test)
 	})
 }
 
@@ -164,7 +164,7 @@ func onEachFake(t *testing.T, test func(*env)) {
 	t.Helper()
 	for name, newEnv := range fakes {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) { test(newEnv(t)) })
+			inBubble(t, newEnv, test)
 		})
 	}
 }
@@ -172,12 +172,24 @@ func onEachFake(t *testing.T, test func(*env)) {
 // inMemory runs test in a synctest bubble, with NewForConfig, on a store that is as strict as a server.
 func inMemory(t *testing.T, test func(*env)) {
 	t.Helper()
+	inBubble(t, newMemoryEnv, test)
+}
+
+func newMemoryEnv(t *testing.T) *env {
+	port := &testenv.Port{Store: &memstore.Store{}}
+	return &env{
+		T: t, key: fakeKey, port: port, connect: leaselock.NewForConfig,
+		admin: kubernetes.NewForConfigOrDie(port.Config()).CoordinationV1().Leases(fakeKey.Namespace),
+	}
+}
+
+// inBubble runs test in a synctest bubble, and lets its last instant settle before its controllers are stopped.
+// controller-runtime's priority queue leaks a goroutine if it is shut down while it hands a request to a worker.
+func inBubble(t *testing.T, newEnv func(*testing.T) *env, test func(*env)) {
+	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		port := &testenv.Port{Store: &memstore.Store{}}
-		test(&env{
-			T: t, key: fakeKey, port: port, connect: leaselock.NewForConfig,
-			admin: kubernetes.NewForConfigOrDie(port.Config()).CoordinationV1().Leases(fakeKey.Namespace),
-		})
+		test(newEnv(t))
+		synctest.Wait()
 	})
 }
 
