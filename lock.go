@@ -134,7 +134,7 @@ func (l *Lock) Acquire(ctx context.Context) (context.Context, error) {
 // another goroutine of this Client is ahead of it. If the server hangs, it fails within about 10 s.
 //
 // Outside a [Waitlist], an exclusive Lock takes a free Lease ahead of waiters in other processes, and a share does
-// so if it leaves room for them. Neither goes ahead of a waiter that has been overtaken already.
+// so if it leaves room for them. Neither does so once a waiter has been overtaken twice.
 func (l *Lock) TryAcquire(ctx context.Context) (context.Context, error) {
 	return acquireAll(ctx, []*Lock{l}, false)
 }
